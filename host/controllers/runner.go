@@ -1,0 +1,122 @@
+package controllers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"go.uber.org/fx"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+)
+
+// Params are the Runner's dependencies.
+type Params struct {
+	fx.In
+
+	Log         *slog.Logger
+	Client      kubernetes.Interface
+	Controllers []Controller `group:"controllers"`
+	// Elector may be nil if no controller has work for a leader.
+	Elector Elector `optional:"true"`
+}
+
+// A Runner registers controllers and runs their informers and their work.
+type Runner struct {
+	log     *slog.Logger
+	elector Elector
+	plan    plan
+	synced  chan struct{}
+	cancel  context.CancelFunc // nil before Start
+	running sync.WaitGroup
+}
+
+// NewRunner registers and seals every controller, so no Runner exists that
+// could start an informer ahead of one of them.
+func NewRunner(p Params) (*Runner, error) {
+	nodes, err := newInformer(p.Log, p.Client, p.Client.CoreV1().Nodes(), trimNode)
+	if err != nil {
+		return nil, err
+	}
+	r := &Runner{log: p.Log, elector: p.Elector, synced: make(chan struct{})}
+	r.plan.informers = []cache.SharedIndexInformer{nodes}
+	r.plan.handlers = []cache.DoneChecker{nodes.HasSyncedChecker()}
+	for _, c := range p.Controllers {
+		registry := &Registry{controller: c.Name(), log: p.Log, client: p.Client, nodes: nodes}
+		err := c.Register(registry)
+		added := registry.seal()
+		if err == nil && len(added.leader) > 0 && p.Elector == nil {
+			err = errors.New("it has work for a leader, and this server holds no elections")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("register controller %s: %w", c.Name(), err)
+		}
+		r.plan.informers = append(r.plan.informers, added.informers...)
+		r.plan.handlers = append(r.plan.handlers, added.handlers...)
+		r.plan.everyone = append(r.plan.everyone, added.everyone...)
+		r.plan.leader = append(r.plan.leader, added.leader...)
+	}
+	return r, nil
+}
+
+// Synced is closed once every handler has seen the first list.
+func (r *Runner) Synced() <-chan struct{} { return r.synced }
+
+// Start starts the informers and returns without waiting for the API server.
+func (r *Runner) Start() {
+	ctx, cancel := context.WithCancel(context.Background())
+	r.cancel = cancel
+	for _, informer := range r.plan.informers {
+		r.running.Go(func() { informer.RunWithContext(ctx) })
+	}
+	r.running.Go(func() { r.work(ctx) })
+}
+
+func (r *Runner) work(ctx context.Context) {
+	began := time.Now()
+	if !cache.WaitFor(ctx, "", r.plan.handlers...) {
+		return
+	}
+	r.log.Info("Controllers have synced", "took", time.Since(began).Round(time.Millisecond))
+	close(r.synced)
+	if len(r.plan.leader) > 0 {
+		r.running.Go(func() {
+			r.elector.Lead(ctx, func(term context.Context) {
+				runAll(term, r.plan.leader)
+				// Work that finishes early must not give the leadership away.
+				<-term.Done()
+			})
+		})
+	}
+	runAll(ctx, r.plan.everyone)
+}
+
+func runAll(ctx context.Context, work []func(context.Context)) {
+	var wg sync.WaitGroup
+	for _, w := range work {
+		wg.Go(func() { w(ctx) })
+	}
+	wg.Wait()
+}
+
+// Stop returns once all informers and work have stopped, or when ctx ends.
+func (r *Runner) Stop(ctx context.Context) error {
+	if r.cancel == nil {
+		return nil
+	}
+	r.cancel()
+	stopped := make(chan struct{})
+	go func() {
+		r.running.Wait()
+		close(stopped)
+	}()
+	select {
+	case <-stopped:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("stop controllers: %w", ctx.Err())
+	}
+}
