@@ -1,0 +1,101 @@
+package sdk
+
+import "strconv"
+
+// Decision is a policy's answer. Make one with [Pass], [Direct], [Deny],
+// [Unavailable], [Tunnel] or [TunnelAny]. The zero value passes.
+type Decision struct {
+	Action Action
+	// Reason is shown in logs and, when the connection fails, by kubectl. The
+	// host keeps one line of up to 200 bytes.
+	Reason string
+	// Node names the node for ActionTunnel.
+	Node string
+	// Selector is a Kubernetes label selector over nodes, for ActionTunnelAny.
+	// The empty selector matches every node.
+	Selector string
+	// Fallback lets the host dial directly if the tunnel cannot be used.
+	Fallback bool
+}
+
+// Action is what a decision asks of the host.
+type Action uint8
+
+// The actions. The first answer other than ActionPass stands.
+const (
+	ActionPass Action = iota
+	ActionDirect
+	ActionDeny
+	ActionUnavailable
+	ActionTunnel
+	ActionTunnelAny
+)
+
+// String returns the name that case files, logs and metrics use.
+func (a Action) String() string {
+	switch a {
+	case ActionPass:
+		return "pass"
+	case ActionDirect:
+		return "direct"
+	case ActionDeny:
+		return "deny"
+	case ActionUnavailable:
+		return "unavailable"
+	case ActionTunnel:
+		return "tunnel"
+	case ActionTunnelAny:
+		return "tunnel-any"
+	}
+	return "action-" + strconv.Itoa(int(a))
+}
+
+// Pass leaves the decision to the next module.
+func Pass() Decision { return Decision{} }
+
+// Direct has the server dial the destination itself.
+func Direct(reason string) Decision { return Decision{Action: ActionDirect, Reason: reason} }
+
+// Deny refuses the connection with 403.
+func Deny(reason string) Decision { return Decision{Action: ActionDeny, Reason: reason} }
+
+// Unavailable says that there is no route yet. The host asks again as it learns
+// more about the cluster, and answers 502 if that does not help in time.
+func Unavailable(reason string) Decision {
+	return Decision{Action: ActionUnavailable, Reason: reason}
+}
+
+// Tunnel has the named node's agent dial the destination. The agent still
+// decides for itself whether it will.
+func Tunnel(node, reason string) Decision {
+	return Decision{Action: ActionTunnel, Node: node, Reason: reason}
+}
+
+// TunnelAny tunnels through any connected node that matches a Kubernetes label
+// selector, such as "site=lab,!draining". The host spreads connections over the
+// matching nodes and tries the next when one fails.
+func TunnelAny(selector, reason string) Decision {
+	return Decision{Action: ActionTunnelAny, Selector: selector, Reason: reason}
+}
+
+// OrDirect returns a tunnel decision that lets the host fall back to a direct
+// dial. Each fallback is logged and counted.
+func (d Decision) OrDirect() Decision {
+	d.Fallback = true
+	return d
+}
+
+// String describes the decision in one line.
+func (d Decision) String() string {
+	text := d.Action.String()
+	if target := d.Node + d.Selector; target != "" {
+		text += " " + target
+	}
+	if d.Fallback {
+		text += " or direct"
+	}
+	if d.Reason != "" {
+		text += ": " + d.Reason
+	}
+	return text
+}

@@ -1,0 +1,89 @@
+// Package wire reads and writes the records that every message of the policy
+// ABI is made of: a 16-bit tag, a 32-bit length, both little-endian, and that
+// many bytes. Policy authors do not need it.
+package wire
+
+import "errors"
+
+// HeaderSize is the number of bytes before a record's value.
+const HeaderSize = 6
+
+// ErrTruncated reports a record that runs past the end of its message.
+var ErrTruncated = errors.New("a record runs past the end of the message")
+
+// Tag says what a record holds.
+type Tag uint16
+
+// Begin starts a record whose value the caller appends. End completes it,
+// given the mark that Begin returned.
+func Begin(b []byte, tag Tag) (out []byte, mark int) {
+	b = append(b, byte(tag), byte(tag>>8), 0, 0, 0, 0)
+	return b, len(b)
+}
+
+// End completes the record that Begin started.
+func End(b []byte, mark int) []byte {
+	n := len(b) - mark
+	b[mark-4], b[mark-3], b[mark-2], b[mark-1] = byte(n), byte(n>>8), byte(n>>16), byte(n>>24)
+	return b
+}
+
+// Append appends one record.
+func Append(b []byte, tag Tag, value string) []byte {
+	b, mark := Begin(b, tag)
+	return End(append(b, value...), mark)
+}
+
+// AppendText appends one record, unless its value is empty.
+func AppendText(b []byte, tag Tag, value string) []byte {
+	if value == "" {
+		return b
+	}
+	return Append(b, tag, value)
+}
+
+// AppendUint appends v as an integer of size bytes, unless it is zero.
+func AppendUint(b []byte, tag Tag, v uint64, size int) []byte {
+	if v == 0 {
+		return b
+	}
+	b, mark := Begin(b, tag)
+	for range size {
+		b = append(b, byte(v))
+		v >>= 8
+	}
+	return End(b, mark)
+}
+
+// AppendFlag appends the one-byte value 1 if v is set.
+func AppendFlag(b []byte, tag Tag, v bool) []byte {
+	if !v {
+		return b
+	}
+	return Append(b, tag, "\x01")
+}
+
+// Next splits the first record off a message.
+func Next(message string) (tag Tag, value, rest string, err error) {
+	if len(message) < HeaderSize {
+		return 0, "", "", ErrTruncated
+	}
+	n := uint64(message[2]) | uint64(message[3])<<8 | uint64(message[4])<<16 | uint64(message[5])<<24
+	body := message[HeaderSize:]
+	if n > uint64(len(body)) {
+		return 0, "", "", ErrTruncated
+	}
+	return Tag(message[0]) | Tag(message[1])<<8, body[:n], body[n:], nil
+}
+
+// Uint reads a little-endian integer of up to eight bytes.
+func Uint(value string) uint64 {
+	var v uint64
+	for i := len(value) - 1; i >= 0; i-- {
+		v = v<<8 | uint64(value[i])
+	}
+	return v
+}
+
+// Flag reads a boolean.
+func Flag(value string) bool { return value != "" && value[0] != 0 }
