@@ -22,6 +22,8 @@ type Params struct {
 	Controllers []Controller `group:"controllers"`
 	// Elector may be nil if no controller has work for a leader.
 	Elector Elector `optional:"true"`
+	// OnlyNode is empty on a server.
+	OnlyNode OnlyNode `optional:"true"`
 }
 
 // A Runner registers controllers and runs their informers and their work.
@@ -37,7 +39,7 @@ type Runner struct {
 // NewRunner registers and seals every controller, so no Runner exists that
 // could start an informer ahead of one of them.
 func NewRunner(p Params) (*Runner, error) {
-	nodes, err := newInformer(p.Log, p.Client, p.Client.CoreV1().Nodes(), trimNode)
+	nodes, err := newInformer(p.Log, p.Client, Where(p.Client.CoreV1().Nodes(), "metadata.name", string(p.OnlyNode)), trimNode)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,29 @@
+// Package background ties long-lived work to an application's lifecycle.
+package background
+
+import (
+	"context"
+
+	"go.uber.org/fx"
+)
+
+// Hook runs work from start until stop. Work gets a context of its own, since
+// the start context must not own it. Stop returns once work has, or when its time is up.
+func Hook(work func(context.Context)) fx.Hook {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	return fx.StartStopHook(func() {
+		go func() {
+			defer close(done)
+			work(ctx)
+		}()
+	}, func(deadline context.Context) error {
+		cancel()
+		select {
+		case <-done:
+			return nil
+		case <-deadline.Done():
+			return deadline.Err()
+		}
+	})
+}
