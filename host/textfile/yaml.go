@@ -1,0 +1,84 @@
+package textfile
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+var (
+	yamlError = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
+	// The parser takes these for part of a key, or complains of something else.
+	oddIndent = regexp.MustCompile(`^ *[\x{a0}\x{2007}\x{202f}\x{3000}]`)
+	tabIndent = regexp.MustCompile(`^ *\t\s*[^#\s]`)
+	// Editors leave tabs on lines that hold nothing else, or only a comment.
+	idleTabs = regexp.MustCompile(`(?m)^ *\t[ \t]*(#.*)?$`)
+)
+
+// ParseYAML returns the root of each document in decoded text that is not
+// empty. Its errors start with name:line, and quote none of the text.
+func ParseYAML(name string, text []byte) ([]*yaml.Node, error) {
+	if line := firstMatch(text, oddIndent); line > 0 {
+		return nil, fmt.Errorf("%s:%d: indented with a no-break space, as text copied from a web page often is; use plain blanks", name, line)
+	}
+	documents, err := parseDocuments(text)
+	if err != nil && idleTabs.Match(text) {
+		documents, err = parseDocuments(idleTabs.ReplaceAll(text, nil))
+	}
+	if err != nil {
+		return nil, explainYAML(name, text, err)
+	}
+	return documents, nil
+}
+
+func parseDocuments(text []byte) ([]*yaml.Node, error) {
+	var documents []*yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return documents, nil
+		} else if err != nil {
+			return nil, err
+		}
+		if len(document.Content) > 0 && document.Content[0].ShortTag() != "!!null" {
+			documents = append(documents, document.Content[0])
+		}
+	}
+}
+
+func explainYAML(name string, text []byte, err error) error {
+	if line := firstMatch(text, tabIndent); line > 0 {
+		return fmt.Errorf("%s:%d: indented with a tab, which YAML forbids; use blanks", name, line)
+	}
+	line, cause := 1, err.Error()
+	if parts := yamlError.FindStringSubmatch(cause); parts != nil {
+		cause = parts[2]
+		if n, err := strconv.Atoi(parts[1]); err == nil {
+			line = n
+		}
+	}
+	// This message alone repeats the text, which may be a token.
+	if anchor, ok := strings.CutPrefix(cause, "unknown anchor '"); ok {
+		anchor, _, _ = strings.Cut(anchor, "'")
+		line = max(1, firstMatch(text, regexp.MustCompile(regexp.QuoteMeta("*"+anchor))))
+		return fmt.Errorf("%s:%d: put quotes around a value that starts with *", name, line)
+	}
+	return fmt.Errorf("%s:%d: not valid YAML (%s); check the indentation and quotes at or after this line", name, line, cause)
+}
+
+// firstMatch returns the number of the first line that matches, or 0.
+func firstMatch(text []byte, pattern *regexp.Regexp) int {
+	number := 0
+	for line := range bytes.Lines(text) {
+		if number++; pattern.Match(line) {
+			return number
+		}
+	}
+	return 0
+}
