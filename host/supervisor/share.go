@@ -1,0 +1,102 @@
+package supervisor
+
+import (
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/postern-project/postern/host/socket"
+)
+
+// maxGreetingBytes holds the largest ClientHello that crypto/tls takes.
+const maxGreetingBytes = 80 << 10
+
+var (
+	errSniffed   = errors.New("only the ClientHello was wanted")
+	relayBuffers = socket.NewPool(64 << 10)
+)
+
+// sniff reads the start of c and reports whether it is a ClientHello that names
+// our protocol. It returns what it read, and an error only if reading failed:
+// whatever it cannot understand is the API server's to answer.
+func sniff(c net.Conn) (ours bool, read []byte, err error) {
+	tape := &recorder{Conn: c}
+	_ = tls.Server(tape, &tls.Config{
+		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			ours = slices.Contains(hello.SupportedProtos, protocol)
+			return nil, errSniffed
+		},
+	}).Handshake()
+	return ours, tape.read, tape.err
+}
+
+// recorder keeps what is read and drops what is written.
+type recorder struct {
+	net.Conn
+	read []byte
+	err  error
+}
+
+func (r *recorder) Read(p []byte) (n int, err error) {
+	if len(r.read) >= maxGreetingBytes {
+		return 0, errSniffed
+	}
+	n, r.err = r.Conn.Read(p)
+	r.read = append(r.read, p[:n]...)
+	return n, r.err
+}
+
+func (*recorder) Write(p []byte) (int, error) { return len(p), nil }
+
+// passThrough joins client to the API server until that closes the connection.
+func (s *Server) passThrough(client net.Conn, greeting []byte) {
+	dialer := net.Dialer{Timeout: greetingTimeout}
+	api, err := dialer.DialContext(s.stopped, "tcp", s.options.APIAddress)
+	if err != nil {
+		s.log.Debug("The API server takes no connections", "client", client.RemoteAddr(), "error", err)
+		return
+	}
+	defer api.Close()
+	if _, err := api.Write(greeting); err != nil {
+		return
+	}
+	front, back := socket.New(client), socket.New(api)
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		relay(front, back)
+		// A client that never hangs up must not hold the socket for ever.
+		_ = client.SetReadDeadline(time.Now().Add(greetingTimeout))
+	}()
+	relay(back, front)
+	select {
+	case <-answered:
+	case <-s.stopped.Done():
+		_ = api.Close()
+		<-answered
+	}
+}
+
+// relay copies until src ends. It is not io.Copy, which would hold a buffer or a
+// kernel pipe for each direction of every idle watch.
+func relay(dst, src socket.Socket) {
+	for {
+		buf, err := src.Borrow(relayBuffers)
+		if errors.Is(err, io.EOF) {
+			_ = dst.CloseWrite()
+			return
+		}
+		if err != nil {
+			_ = dst.Close()
+			return
+		}
+		_, err = dst.Write(buf.Bytes)
+		buf.Release()
+		if err != nil {
+			return
+		}
+	}
+}
