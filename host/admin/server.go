@@ -1,5 +1,3 @@
-// Package admin is the local API between a running server and the commands. It
-// is JSON over HTTP, on a Unix socket that only the server's user can open.
 package admin
 
 import (
@@ -9,95 +7,86 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
-	"go.uber.org/fx"
-
-	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/unixsock"
 )
 
-// Module serves every Route in the graph on the data directory's admin socket.
-var Module = fx.Module("admin", fx.Invoke(serve))
-
-// Route is one endpoint. Pattern is a path, or any pattern of http.ServeMux.
-type Route struct {
-	Pattern string
-	Handler http.Handler
-}
-
-// Out adds a Route to the socket.
-type Out struct {
-	fx.Out
-	Route Route `group:"admin"`
-}
-
-// Outs adds several.
-type Outs struct {
-	fx.Out
-	Routes []Route `group:"admin,flatten"`
-}
-
-type params struct {
-	fx.In
-	Lifecycle fx.Lifecycle
-	Dir       datadir.Dir
-	Log       *slog.Logger
-	Routes    []Route `group:"admin"`
-}
-
-func serve(p params) {
-	var server *Server
-	p.Lifecycle.Append(fx.StartStopHook(func() (err error) {
-		server, err = Listen(p.Dir.AdminSocket(), p.Routes, p.Log)
-		return err
-	}, func(ctx context.Context) { server.Close(ctx) }))
-}
+const (
+	// startWait lets a command that was run a moment too early succeed.
+	startWait = 2 * time.Second
+	closeWait = 2 * time.Second
+)
 
 // Server answers on an admin socket.
 type Server struct {
-	http   *http.Server
-	cancel context.CancelFunc
-	done   chan struct{}
+	http    *http.Server
+	started time.Time
+	cancel  context.CancelFunc
+	serving sync.WaitGroup
+
+	mux     *http.ServeMux
+	mounted chan struct{} // closed once mux is complete
 }
 
-// Listen serves the routes on the socket at path until Close.
-func Listen(path string, routes []Route, log *slog.Logger) (*Server, error) {
-	mux := http.NewServeMux()
-	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		writeError(w, http.StatusNotFound, fmt.Errorf("the running server does not offer %s: it is another version, or runs without that part", r.URL.Path))
-	})
-	for _, route := range routes {
-		mux.Handle(route.Pattern, route.Handler)
-	}
-	listener, err := unixsock.Listen(path)
-	if err != nil {
-		return nil, err
-	}
+// NewServer returns a Server with no socket and no routes.
+func NewServer() *Server {
 	ctx, cancel := context.WithCancel(context.Background())
-	s := &Server{cancel: cancel, done: make(chan struct{}), http: &http.Server{
-		Handler:           mux,
+	s := &Server{started: time.Now(), cancel: cancel, mux: http.NewServeMux(), mounted: make(chan struct{})}
+	s.http = &http.Server{
+		Handler:           http.HandlerFunc(s.answer),
 		ReadHeaderTimeout: 10 * time.Second,
 		BaseContext:       func(net.Listener) context.Context { return ctx },
-		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelError),
-	}}
-	go func() {
-		defer close(s.done)
+	}
+	return s
+}
+
+// Listen opens the socket. Until Mount, each request is told that start-up is not over.
+func (s *Server) Listen(path string, log *slog.Logger) error {
+	listener, err := unixsock.Listen(path)
+	if err != nil {
+		return err
+	}
+	s.http.ErrorLog = slog.NewLogLogger(log.Handler(), slog.LevelError)
+	s.serving.Go(func() {
 		if err := s.http.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			log.Error("The admin socket stopped answering", "error", err)
 		}
-	}()
-	return s, nil
+	})
+	return nil
+}
+
+// Mount starts to serve the routes. It is called once.
+func (s *Server) Mount(routes []Route) {
+	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		writeError(w, http.StatusNotFound, fmt.Errorf("the running postern does not offer %s: it is another version, or runs without that part", r.URL.Path))
+	})
+	for _, route := range routes {
+		s.mux.Handle(route.Pattern, route.Handler)
+	}
+	close(s.mounted)
+}
+
+func (s *Server) answer(w http.ResponseWriter, r *http.Request) {
+	select {
+	case <-s.mounted:
+		s.mux.ServeHTTP(w, r)
+		return
+	case <-time.After(startWait):
+	case <-r.Context().Done():
+	}
+	writeError(w, http.StatusServiceUnavailable, fmt.Errorf("postern has been starting for %s; its log says what it waits for", time.Since(s.started).Round(time.Second)))
 }
 
 // Close cancels the running requests and gives them a moment to answer. A
-// client that has stopped reading does not hold it up.
+// client that has stopped reading does not hold it up. It may be called twice.
 func (s *Server) Close(ctx context.Context) {
 	s.cancel()
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, closeWait)
 	defer cancel()
 	if s.http.Shutdown(ctx) != nil {
 		_ = s.http.Close()
 	}
-	<-s.done
+	s.serving.Wait()
 }

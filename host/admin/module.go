@@ -1,0 +1,63 @@
+// Package admin is the local API between a running process and the commands. It
+// is JSON over HTTP, on a Unix socket that only the process's user can open.
+package admin
+
+import (
+	"log/slog"
+	"net/http"
+
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+)
+
+// Module serves every Route in the graph. Placed early in an application, it
+// opens the socket at once, so that a command can tell a slow start from no
+// server. The routes follow when all other modules have started, because fx
+// runs an application's own Invoke after those of its modules.
+var Module = fx.Options(
+	fx.Module("admin", fx.Provide(NewServer), fx.Invoke(listen)),
+	fx.Invoke(mount),
+)
+
+// Route is one endpoint. Pattern is a path, or any pattern of http.ServeMux.
+type Route struct {
+	Pattern string
+	Handler http.Handler
+}
+
+// Out adds a Route to the socket.
+type Out struct {
+	fx.Out
+	Route Route `group:"admin"`
+}
+
+// Outs adds several.
+type Outs struct {
+	fx.Out
+	Routes []Route `group:"admin,flatten"`
+}
+
+// Socket returns where a process in the role listens.
+func Socket(dir datadir.Dir, role config.Role) string {
+	if role == config.RoleAgent {
+		return dir.Path("agent", "admin.sock")
+	}
+	return dir.AdminSocket()
+}
+
+func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) {
+	lc.Append(fx.StartStopHook(func() error { return server.Listen(Socket(dir, cfg.Role), log) }, server.Close))
+}
+
+type mountParams struct {
+	fx.In
+	Lifecycle fx.Lifecycle
+	Server    *Server
+	Routes    []Route `group:"admin"`
+}
+
+func mount(p mountParams) {
+	p.Lifecycle.Append(fx.StartStopHook(func() { p.Server.Mount(p.Routes) }, p.Server.Close))
+}
