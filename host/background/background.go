@@ -3,6 +3,7 @@ package background
 
 import (
 	"context"
+	"time"
 
 	"go.uber.org/fx"
 )
@@ -26,4 +27,15 @@ func Hook(work func(context.Context)) fx.Hook {
 			return deadline.Err()
 		}
 	})
+}
+
+// Pause waits for d, and reports whether ctx is still alive.
+func Pause(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-ctx.Done():
+	case <-timer.C:
+	}
+	return ctx.Err() == nil
 }

@@ -2,10 +2,22 @@ package mirror
 
 import (
 	"context"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/background"
 )
+
+// Attach fills the copy at start, and keeps it current until stop.
+func (m *Map[T]) Attach(lc fx.Lifecycle) {
+	var revision int64
+	lc.Append(fx.StartHook(func(ctx context.Context) (err error) {
+		revision, err = m.Load(ctx)
+		return err
+	}))
+	lc.Append(background.Hook(func(ctx context.Context) { m.Follow(ctx, revision) }))
+}
 
 // Load fills the copy. It waits for etcd until ctx ends, and returns the revision to Follow from.
 func (m *Map[T]) Load(ctx context.Context) (int64, error) {
@@ -16,10 +28,8 @@ func (m *Map[T]) Load(ctx context.Context) (int64, error) {
 			return revision, nil
 		}
 		m.log.Debug("Cannot read the datastore; trying again", "prefix", m.prefix, "error", err)
-		select {
-		case <-ctx.Done():
+		if !background.Pause(ctx, retryEvery) {
 			return 0, ctx.Err()
-		case <-time.After(retryEvery):
 		}
 	}
 }
