@@ -99,7 +99,7 @@ func printStatus(w io.Writer, report health.Report, all bool) error {
 	if report.Ready {
 		state = "ready"
 	}
-	if _, err := fmt.Fprintf(w, "%s: %s, up %s\n\n", plaintext.Line(report.Version, maxCellSize), state, time.Since(report.Started).Round(time.Second)); err != nil {
+	if _, err := fmt.Fprintf(w, "postern %s: %s, up %s\n\n", plaintext.Line(report.Version, maxCellSize), state, time.Since(report.Started).Round(time.Second)); err != nil {
 		return err
 	}
 	return printTable(w, []string{"CHECK", "NAME", "STATE", "DETAIL"}, rows)
