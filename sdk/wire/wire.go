@@ -14,6 +14,17 @@ var ErrTruncated = errors.New("a record runs past the end of the message")
 // Tag says what a record holds.
 type Tag uint16
 
+// Optional reports whether a host may skip this record in a module's answer
+// when it does not know it. Any other unknown record fails the call, since the
+// host would otherwise do something that the module did not mean.
+func (t Tag) Optional() bool { return t >= 0x8000 }
+
+// The records of the configure call and of its answer.
+const (
+	TagSettings Tag = 1 // a JSON object
+	TagRefusal  Tag = 1 // why the settings are refused
+)
+
 // Begin starts a record whose value the caller appends. End completes it,
 // given the mark that Begin returned.
 func Begin(b []byte, tag Tag) (out []byte, mark int) {
@@ -74,6 +85,26 @@ func Next(message string) (tag Tag, value, rest string, err error) {
 		return 0, "", "", ErrTruncated
 	}
 	return Tag(message[0]) | Tag(message[1])<<8, body[:n], body[n:], nil
+}
+
+// Reader steps through the records of a message.
+type Reader struct {
+	Tag   Tag
+	Value string
+	Err   error // set once Next has returned false on a broken message
+	rest  string
+}
+
+// NewReader returns a Reader that stands before the first record.
+func NewReader(message string) Reader { return Reader{rest: message} }
+
+// Next moves to the next record and reports whether there is one.
+func (r *Reader) Next() bool {
+	if r.rest == "" {
+		return false
+	}
+	r.Tag, r.Value, r.rest, r.Err = Next(r.rest)
+	return r.Err == nil
 }
 
 // Uint reads a little-endian integer of up to eight bytes.

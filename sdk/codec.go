@@ -1,0 +1,249 @@
+package sdk
+
+import (
+	"errors"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"github.com/postern-project/postern/sdk/wire"
+)
+
+// Tags are never reused or renumbered: compiled modules depend on them.
+const (
+	tagHost          wire.Tag = 1
+	tagAskedPort     wire.Tag = 2
+	tagIP            wire.Tag = 3
+	tagPort          wire.Tag = 4
+	tagKind          wire.Tag = 5
+	tagInClusterCIDR wire.Tag = 6
+	tagCIDRNode      wire.Tag = 7
+	tagNode          wire.Tag = 8
+	tagPod           wire.Tag = 9
+	tagService       wire.Tag = 10
+	tagServerIsNode  wire.Tag = 11
+	tagMode          wire.Tag = 12
+	tagTime          wire.Tag = 13
+
+	// Nodes, pods and Services share one set of tags.
+	tagName            wire.Tag = 1
+	tagNamespace       wire.Tag = 2
+	tagLabels          wire.Tag = 3
+	tagConnected       wire.Tag = 4
+	tagTakesPodTraffic wire.Tag = 5
+	tagLocal           wire.Tag = 6
+	tagServiceAccount  wire.Tag = 7
+	tagHostNetwork     wire.Tag = 8
+	tagPortName        wire.Tag = 9
+
+	tagAction   wire.Tag = 1
+	tagReason   wire.Tag = 2
+	tagTarget   wire.Tag = 3
+	tagSelector wire.Tag = 4
+	tagFallback wire.Tag = 5
+)
+
+// AppendWire appends the request as the ABI lays it out.
+func (r *Request) AppendWire(b []byte) []byte {
+	b = wire.AppendText(b, tagHost, r.Host)
+	b = wire.AppendUint(b, tagAskedPort, uint64(r.AskedPort), 2)
+	if r.IP.IsValid() {
+		ip := r.IP.As16()
+		if r.IP.Unmap().Is4() {
+			b = wire.Append(b, tagIP, string(ip[12:]))
+		} else {
+			b = wire.Append(b, tagIP, string(ip[:]))
+		}
+	}
+	b = wire.AppendUint(b, tagPort, uint64(r.Port), 2)
+	b = wire.AppendUint(b, tagKind, uint64(r.Kind), 1)
+	b = wire.AppendFlag(b, tagInClusterCIDR, r.InClusterCIDR)
+	b = r.CIDRNode.append(b, tagCIDRNode)
+	b = r.Node.append(b, tagNode)
+	b = r.Pod.append(b)
+	b = r.Service.append(b)
+	b = wire.AppendFlag(b, tagServerIsNode, r.ServerIsNode)
+	b = wire.AppendText(b, tagMode, string(r.Mode))
+	if !r.Time.IsZero() {
+		b = wire.AppendUint(b, tagTime, uint64(r.Time.UnixNano()), 8)
+	}
+	return b
+}
+
+// ParseRequest reads what [Request.AppendWire] wrote. It skips records that a
+// later version has added.
+func ParseRequest(message string) (*Request, error) {
+	r := &Request{}
+	records := wire.NewReader(message)
+	for records.Next() {
+		var err error
+		switch value := records.Value; records.Tag {
+		case tagHost:
+			r.Host = value
+		case tagAskedPort:
+			r.AskedPort = uint16(wire.Uint(value))
+		case tagIP:
+			ip, ok := netip.AddrFromSlice([]byte(value))
+			if r.IP = ip.Unmap(); !ok {
+				err = errors.New("an address is neither 4 nor 16 bytes long")
+			}
+		case tagPort:
+			r.Port = uint16(wire.Uint(value))
+		case tagKind:
+			r.Kind = Kind(wire.Uint(value))
+		case tagInClusterCIDR:
+			r.InClusterCIDR = wire.Flag(value)
+		case tagCIDRNode:
+			err = r.CIDRNode.parse(value)
+		case tagNode:
+			err = r.Node.parse(value)
+		case tagPod:
+			err = r.Pod.parse(value)
+		case tagService:
+			err = r.Service.parse(value)
+		case tagServerIsNode:
+			r.ServerIsNode = wire.Flag(value)
+		case tagMode:
+			r.Mode = Mode(value)
+		case tagTime:
+			if nanos := int64(wire.Uint(value)); nanos != 0 {
+				r.Time = time.Unix(0, nanos).UTC()
+			}
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return r, records.Err
+}
+
+func (n *Node) append(b []byte, tag wire.Tag) []byte {
+	if *n == (Node{}) {
+		return b
+	}
+	b, mark := wire.Begin(b, tag)
+	b = wire.AppendText(b, tagName, n.Name)
+	b = wire.AppendText(b, tagLabels, n.Labels.records)
+	b = wire.AppendFlag(b, tagConnected, n.Connected)
+	b = wire.AppendFlag(b, tagTakesPodTraffic, n.TakesPodTraffic)
+	b = wire.AppendFlag(b, tagLocal, n.Local)
+	return wire.End(b, mark)
+}
+
+func (n *Node) parse(message string) error {
+	records := wire.NewReader(message)
+	for records.Next() {
+		switch value := records.Value; records.Tag {
+		case tagName:
+			n.Name = value
+		case tagLabels:
+			n.Labels = Labels{value}
+		case tagConnected:
+			n.Connected = wire.Flag(value)
+		case tagTakesPodTraffic:
+			n.TakesPodTraffic = wire.Flag(value)
+		case tagLocal:
+			n.Local = wire.Flag(value)
+		}
+	}
+	return records.Err
+}
+
+func (p *Pod) append(b []byte) []byte {
+	if *p == (Pod{}) {
+		return b
+	}
+	b, mark := wire.Begin(b, tagPod)
+	b = wire.AppendText(b, tagName, p.Name)
+	b = wire.AppendText(b, tagNamespace, p.Namespace)
+	b = wire.AppendText(b, tagLabels, p.Labels.records)
+	b = wire.AppendText(b, tagServiceAccount, p.ServiceAccount)
+	b = wire.AppendFlag(b, tagHostNetwork, p.HostNetwork)
+	return wire.End(b, mark)
+}
+
+func (p *Pod) parse(message string) error {
+	records := wire.NewReader(message)
+	for records.Next() {
+		switch value := records.Value; records.Tag {
+		case tagName:
+			p.Name = value
+		case tagNamespace:
+			p.Namespace = value
+		case tagLabels:
+			p.Labels = Labels{value}
+		case tagServiceAccount:
+			p.ServiceAccount = value
+		case tagHostNetwork:
+			p.HostNetwork = wire.Flag(value)
+		}
+	}
+	return records.Err
+}
+
+func (s *Service) append(b []byte) []byte {
+	if *s == (Service{}) {
+		return b
+	}
+	b, mark := wire.Begin(b, tagService)
+	b = wire.AppendText(b, tagName, s.Name)
+	b = wire.AppendText(b, tagNamespace, s.Namespace)
+	b = wire.AppendText(b, tagLabels, s.Labels.records)
+	b = wire.AppendText(b, tagPortName, s.PortName)
+	return wire.End(b, mark)
+}
+
+func (s *Service) parse(message string) error {
+	records := wire.NewReader(message)
+	for records.Next() {
+		switch value := records.Value; records.Tag {
+		case tagName:
+			s.Name = value
+		case tagNamespace:
+			s.Namespace = value
+		case tagLabels:
+			s.Labels = Labels{value}
+		case tagPortName:
+			s.PortName = value
+		}
+	}
+	return records.Err
+}
+
+// AppendWire appends the decision as the ABI lays it out.
+func (d Decision) AppendWire(b []byte) []byte {
+	b = wire.AppendUint(b, tagAction, uint64(d.Action), 1)
+	b = wire.AppendText(b, tagReason, d.Reason)
+	b = wire.AppendText(b, tagTarget, d.Node)
+	b = wire.AppendText(b, tagSelector, d.Selector)
+	return wire.AppendFlag(b, tagFallback, d.Fallback)
+}
+
+// ParseDecision reads what [Decision.AppendWire] wrote. It checks the layout;
+// whether the decision makes sense is for the host to say.
+func ParseDecision(message string) (Decision, error) {
+	var d Decision
+	records := wire.NewReader(message)
+	for records.Next() {
+		switch value := records.Value; records.Tag {
+		case tagAction:
+			if len(value) != 1 {
+				return Decision{}, errors.New("the action is not one byte long")
+			}
+			d.Action = Action(value[0])
+		case tagReason:
+			d.Reason = value
+		case tagTarget:
+			d.Node = value
+		case tagSelector:
+			d.Selector = value
+		case tagFallback:
+			d.Fallback = wire.Flag(value)
+		default:
+			if !records.Tag.Optional() {
+				return Decision{}, errors.New("record " + strconv.Itoa(int(records.Tag)) + " is unknown to this version")
+			}
+		}
+	}
+	return d, records.Err
+}

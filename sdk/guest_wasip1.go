@@ -1,0 +1,55 @@
+package sdk
+
+import (
+	"unsafe"
+
+	"github.com/postern-project/postern/sdk/wire"
+)
+
+// Package variables keep both buffers alive while the host uses them.
+var (
+	input, output []byte
+	policy        Policy
+)
+
+//go:wasmimport postern log
+func writeLog(level Level, message string)
+
+//go:wasmexport postern_abi_v1
+func abiVersion() {}
+
+//go:wasmexport postern_buffer
+func buffer(size uint32) unsafe.Pointer {
+	input = make([]byte, size)
+	return unsafe.Pointer(unsafe.SliceData(input))
+}
+
+//go:wasmexport postern_configure
+func configure(size uint32) uint64 {
+	var settingsJSON string
+	for records := wire.NewReader(string(input[:size])); records.Next(); {
+		if records.Tag == wire.TagSettings {
+			settingsJSON = records.Value
+		}
+	}
+	var err error
+	if policy, err = Configure([]byte(settingsJSON)); err != nil {
+		return answer(wire.Append(nil, wire.TagRefusal, err.Error()))
+	}
+	return 0
+}
+
+//go:wasmexport postern_decide
+func decide(size uint32) uint64 {
+	// The copy lets a policy keep the request's strings.
+	r, err := ParseRequest(string(input[:size]))
+	if err != nil {
+		panic(err)
+	}
+	return answer(policy(r).AppendWire(output[:0]))
+}
+
+func answer(message []byte) uint64 {
+	output = message
+	return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(message))))<<32 | uint64(len(message))
+}
