@@ -1,0 +1,193 @@
+// Package policy decides the route of each connection: it asks the modules in
+// the plugins directory, in name order, and then the built-in one for the mode.
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/policy/sandbox"
+	"github.com/postern-project/postern/sdk"
+)
+
+// chainTimeout bounds one pass over the chain, and the wait for the first load,
+// since a CONNECT is answered within eight seconds.
+const chainTimeout = 5 * time.Second
+
+var (
+	errLoading  = errors.New("the policies are still being loaded; try again")
+	errStopping = errors.New("the server is stopping")
+	errNoTime   = errors.New("the modules before it used up the chain's time")
+)
+
+// Verdict is the chain's answer. It passes only for a Service.
+type Verdict struct {
+	sdk.Decision
+	// Module names the module that decided or failed: a file's name without
+	// .wasm, or builtin/MODE.
+	Module string
+	// Err is set if a module failed and its on-failure is deny. It is one safe
+	// line that names the module. The connection gets 503.
+	Err error
+	// Selector is the parsed Decision.Selector of a tunnel-any decision.
+	Selector labels.Selector
+}
+
+// Step is one module's part in a verdict.
+type Step struct {
+	Module   string
+	Decision sdk.Decision
+	Monitor  bool  // the answer was not acted on
+	Err      error // the module failed; unless this is the last step, the chain went on
+	Took     time.Duration
+}
+
+// Chain is the policies in force. It is safe for concurrent use.
+type Chain struct {
+	log     *slog.Logger
+	current atomic.Pointer[snapshot] // nil before the first load
+	loaded  chan struct{}            // closed once current is set
+
+	mu     sync.Mutex // one reload at a time; guards loader
+	loader loader
+}
+
+// snapshot never changes once it is published.
+type snapshot struct {
+	links     []*link // in order, the built-in last
+	directory error   // why the plugins directory cannot be read
+	closed    bool
+}
+
+// New returns a chain that follows live. It decides nothing before [Chain.Reload]
+// or [Chain.Watch] has loaded it. cacheDir is for compiled code, and may be empty.
+func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
+	c := &Chain{log: log, loaded: make(chan struct{}), loader: loader{live: live, cacheDir: cacheDir, log: log}}
+	live.OnChange(func(*config.Config) { c.Reload() })
+	return c
+}
+
+// Decide returns the first answer other than pass, and counts each module's.
+func (c *Chain) Decide(r *sdk.Request) Verdict {
+	return c.run(r, func(l *link, step Step) { l.tally.record(c.log, r, step) })
+}
+
+// Explain is Decide with each module's part, and counts nothing.
+func (c *Chain) Explain(r *sdk.Request) (Verdict, []Step) {
+	var steps []Step
+	verdict := c.run(r, func(_ *link, step Step) { steps = append(steps, step) })
+	return verdict, steps
+}
+
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
+
+func (c *Chain) run(r *sdk.Request, observe func(*link, Step)) Verdict {
+	buffer := buffers.Get().(*[]byte)
+	defer buffers.Put(buffer)
+	*buffer = r.AppendWire((*buffer)[:0])
+	for {
+		s, err := c.snapshot()
+		if err != nil {
+			return Verdict{Decision: sdk.Deny(err.Error()), Err: err}
+		}
+		if verdict, current := s.run(*buffer, observe); current {
+			return verdict
+		}
+	}
+}
+
+func (c *Chain) snapshot() (*snapshot, error) {
+	s := c.current.Load()
+	if s == nil {
+		select {
+		case <-c.loaded:
+			s = c.current.Load()
+		case <-time.After(chainTimeout):
+			return nil, errLoading
+		}
+	}
+	if s.closed {
+		return nil, errStopping
+	}
+	return s, nil
+}
+
+// run reports false if a reload has closed one of the snapshot's modules. The
+// request then starts again, so that no verdict mixes two chains.
+func (s *snapshot) run(request []byte, observe func(*link, Step)) (verdict Verdict, current bool) {
+	start, elapsed := time.Now(), time.Duration(0)
+	for _, l := range s.links {
+		if l.state == StateRejected {
+			continue
+		}
+		answer, err := l.ask(request, chainTimeout-elapsed)
+		if errors.Is(err, sandbox.ErrClosed) {
+			return Verdict{}, false
+		}
+		step := Step{Module: l.name, Decision: answer.Decision, Monitor: l.options.Mode == config.PolicyMonitor, Err: err}
+		step.Took = time.Since(start) - elapsed
+		elapsed += step.Took
+		observe(l, step)
+		switch {
+		case step.Monitor:
+		case err != nil && l.options.OnFailure == config.FailDeny:
+			err = fmt.Errorf("policy %s failed: %w", l.name, err)
+			return Verdict{Decision: sdk.Deny(err.Error()), Module: l.name, Err: err}, true
+		case answer.Action != sdk.ActionPass:
+			return Verdict{Decision: answer.Decision, Module: l.name, Selector: answer.Nodes}, true
+		}
+	}
+	return Verdict{}, true
+}
+
+// Reload brings the chain up to date with the configuration and the plugins
+// directory, and tries again whatever failed before. A fault is logged and
+// shown by [Chain.Status]; it never stops the server.
+func (c *Chain) Reload() { c.reload(true) }
+
+func (c *Chain) reload(retry bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if before := c.current.Load(); before == nil || !before.closed {
+		c.publish(c.loader.next(before, retry))
+	}
+}
+
+// Close frees the modules, once the decisions in progress are made.
+func (c *Chain) Close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.publish(&snapshot{closed: true})
+}
+
+func (c *Chain) publish(after *snapshot) {
+	before := c.current.Swap(after)
+	if before == nil {
+		close(c.loaded)
+		before = &snapshot{}
+	}
+	for _, l := range before.links {
+		if successor := after.find(l.name); l.module != nil && (successor == nil || successor.module != l.module) {
+			l.module.Close()
+		}
+	}
+	if !after.closed && logChanges(c.log, before, after) {
+		c.loader.pruneCache(after)
+	}
+}
+
+func (s *snapshot) find(name string) *link {
+	for _, l := range s.links {
+		if l.name == name {
+			return l
+		}
+	}
+	return nil
+}

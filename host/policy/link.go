@@ -1,0 +1,65 @@
+package policy
+
+import (
+	"bytes"
+	"time"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/policy/sandbox"
+)
+
+// State says how a module stands.
+type State string
+
+// The states of a module.
+const (
+	// StateActive runs as its file and its options say.
+	StateActive State = "active"
+	// StateStale runs as it did before a change that was refused.
+	StateStale State = "stale"
+	// StateFailed should run and cannot, so its on-failure applies.
+	StateFailed State = "failed"
+	// StateRejected is a bad file that appeared while the server ran, and that
+	// nothing asks for. It takes no part in decisions.
+	StateRejected State = "rejected"
+)
+
+// link is one place in the chain. It never changes once it is published.
+type link struct {
+	name    string
+	state   State
+	problem error // nil only in StateActive
+	options config.Policy
+	tally   *tally // outlives the link, for as long as the name is in the chain
+
+	// What runs; module is nil in StateFailed and StateRejected.
+	module  *sandbox.Module
+	running content
+	since   time.Time
+
+	// What was last asked for, so that a bad file is not compiled at every look.
+	triedFile    string
+	triedOptions config.Policy
+}
+
+func (l *link) ask(request []byte, timeLeft time.Duration) (sandbox.Answer, error) {
+	switch {
+	case l.module == nil:
+		return sandbox.Answer{}, l.problem
+	case l.builtin():
+		// It is what on-failure: pass falls back on, however late that is.
+		timeLeft = l.options.Timeout
+	case timeLeft <= 0:
+		return sandbox.Answer{}, errNoTime
+	}
+	return l.module.Decide(request, timeLeft)
+}
+
+// sameSandbox reports whether a loaded module can go on under other options.
+func sameSandbox(a, b config.Policy) bool {
+	return a.Timeout == b.Timeout && a.MemoryLimit == b.MemoryLimit && bytes.Equal(a.Settings, b.Settings)
+}
+
+func sameOptions(a, b config.Policy) bool {
+	return sameSandbox(a, b) && a.Mode == b.Mode && a.OnFailure == b.OnFailure && a.SHA256 == b.SHA256
+}

@@ -1,0 +1,195 @@
+// Package sandbox runs one policy module on wazero, within limits on time and memory.
+package sandbox
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/api"
+
+	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/policy/meter"
+)
+
+// ErrClosed is returned by a module that has been closed.
+var ErrClosed = errors.New("it has been unloaded")
+
+// Options are the terms that a module runs on.
+type Options struct {
+	Timeout     time.Duration // of one decision
+	MemoryLimit int64         // of each instance, in bytes
+	Settings    []byte        // a JSON object, or nil
+	// CacheDir holds this module's machine code between runs, so nobody else may
+	// be able to write there. Empty means no cache.
+	CacheDir string
+	Log      *slog.Logger // gets the module's own lines
+}
+
+// Info describes a module's file.
+type Info struct {
+	ABI     int      `json:"abi"`
+	SHA256  string   `json:"sha256"`
+	Size    int      `json:"size"`
+	Imports []string `json:"imports"`
+	// CompileCost is the share of the limit on compile cost that it uses, from 0 to 1.
+	CompileCost float64 `json:"compileCost"`
+}
+
+// Module is a loaded policy. It is safe for concurrent use.
+type Module struct {
+	options   Options
+	cache     wazero.CompilationCache // nil if there is none
+	runtime   wazero.Runtime
+	compiled  wazero.CompiledModule
+	log       *moduleLog
+	selectors selectors
+	pool      *pool
+}
+
+// Sum returns the SHA-256 of a module in the form that pins it.
+func Sum(binary []byte) string {
+	sum := sha256.Sum256(binary)
+	return hex.EncodeToString(sum[:])
+}
+
+// Describe checks a module without compiling or running it.
+func Describe(binary []byte) (Info, error) {
+	checked, err := checkBinary(binary)
+	if err != nil {
+		return Info{}, err
+	}
+	info := Info{
+		ABI: ABIVersion, SHA256: Sum(binary), Size: len(binary), Imports: []string{},
+		CompileCost: float64(checked.Cost) / meter.MaxCost,
+	}
+	for _, i := range checked.Imports {
+		info.Imports = append(info.Imports, i.String())
+	}
+	return info, nil
+}
+
+// Load checks and compiles a module, and proves that an instance starts and
+// takes the settings. An error reads as a sentence about the module: "it imports…".
+func Load(binary []byte, options Options) (*Module, error) {
+	checked, err := checkBinary(binary)
+	if err != nil {
+		return nil, err
+	}
+	if checked.Memory > options.MemoryLimit {
+		return nil, fmt.Errorf("it starts with %s of memory, above its memory-limit of %s", FormatSize(checked.Memory), FormatSize(options.MemoryLimit))
+	}
+	m := &Module{options: options, log: newModuleLog(options.Log)}
+	m.pool = newPool(m.instantiate)
+	if err := m.load(checked); err != nil {
+		m.Close()
+		return nil, err
+	}
+	return m, nil
+}
+
+func (m *Module) load(checked *meter.Module) error {
+	err := m.compile(checked, m.options.CacheDir)
+	if err != nil && m.options.CacheDir != "" {
+		// A damaged cache or a full disk is not the module's fault.
+		m.closeRuntime()
+		_ = os.RemoveAll(m.options.CacheDir)
+		err = m.compile(checked, "")
+	}
+	if err != nil {
+		return err
+	}
+	if err := checkExports(m.compiled); err != nil {
+		return err
+	}
+	s, err := m.pool.acquire(0)
+	if err == nil {
+		m.pool.release(s)
+	}
+	return err
+}
+
+func (m *Module) compile(checked *meter.Module, cacheDir string) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("it broke the compiler (%s); build it again", firstLine(fmt.Sprint(cause)))
+		}
+	}()
+	config := wazero.NewRuntimeConfig().
+		WithCoreFeatures(api.CoreFeaturesV2.SetEnabled(api.CoreFeatureSIMD, false)).
+		WithDebugInfoEnabled(false)
+	if cacheDir != "" {
+		if m.cache, err = wazero.NewCompilationCacheWithDir(cacheDir); err != nil {
+			return err
+		}
+		config = config.WithCompilationCache(m.cache)
+	}
+	ctx := context.Background()
+	m.runtime = wazero.NewRuntimeWithConfig(ctx, config)
+	if err := offerImports(ctx, m.runtime); err != nil {
+		return err
+	}
+	if err := checkImports(m.runtime, checked.Imports); err != nil {
+		return err
+	}
+	if m.compiled, err = m.runtime.CompileModule(ctx, checked.Binary); err != nil {
+		return fmt.Errorf("it is not valid WASM (%s); copy or build it again", firstLine(err.Error()))
+	}
+	return nil
+}
+
+// Decide puts a request, in its wire form, to the module and checks the answer.
+// It runs for the module's timeout, or for most if that is shorter.
+func (m *Module) Decide(request []byte, most time.Duration) (Answer, error) {
+	timeout := min(m.options.Timeout, most)
+	s, err := m.pool.acquire(timeout + stallAllowance)
+	if err != nil {
+		return Answer{}, err
+	}
+	defer m.pool.release(s)
+	reply, err := s.instance.exchange(s.instance.decide, request, timeout)
+	var answer Answer
+	if err == nil {
+		answer, err = m.readAnswer(reply)
+	}
+	if err != nil {
+		s.discard()
+	}
+	return answer, err
+}
+
+// Close waits for the calls in progress and frees the module.
+func (m *Module) Close() {
+	m.pool.close()
+	m.closeRuntime()
+}
+
+func (m *Module) closeRuntime() {
+	if m.runtime != nil {
+		_ = m.runtime.Close(context.Background())
+	}
+	if m.cache != nil {
+		_ = m.cache.Close(context.Background())
+	}
+	m.runtime, m.cache, m.compiled = nil, nil, nil
+}
+
+// FormatSize writes a count of bytes as memory-limit is written, rounded up.
+func FormatSize(n int64) string {
+	if n < 1<<20 {
+		return fmt.Sprintf("%dKi", (n+1<<10-1)>>10)
+	}
+	return fmt.Sprintf("%dMi", (n+1<<20-1)>>20)
+}
+
+func firstLine(text string) string {
+	line, _, _ := strings.Cut(strings.TrimSpace(text), "\n")
+	return plaintext.Line(line, maxReason)
+}

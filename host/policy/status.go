@@ -1,0 +1,97 @@
+package policy
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/sdk"
+)
+
+// StatusPath is the admin route that returns [Chain.Status].
+const StatusPath = "/v1/policies"
+
+// recentFailure is how long a failed call keeps a module unhealthy.
+const recentFailure = time.Minute
+
+// Status describes one module of a running chain.
+type Status struct {
+	Name      string            `json:"name"`
+	State     State             `json:"state"`
+	Problem   string            `json:"problem,omitempty"`
+	Mode      config.PolicyMode `json:"mode"`
+	OnFailure config.OnFailure  `json:"onFailure"`
+	SHA256    string            `json:"sha256,omitempty"` // of what runs
+	Loaded    time.Time         `json:"loaded,omitzero"`
+	// Answers counts by action. In monitor mode, they are what it would have done.
+	Answers     map[string]uint64 `json:"answers"`
+	Failures    uint64            `json:"failures"`
+	LastFailure *Failure          `json:"lastFailure,omitempty"`
+	BusySeconds float64           `json:"busySeconds"`
+}
+
+// Calls returns how often the module has been asked.
+func (s Status) Calls() uint64 {
+	calls := s.Failures
+	for _, n := range s.Answers {
+		calls += n
+	}
+	return calls
+}
+
+// Status describes each module, in the order of the chain. It is empty before the first load.
+func (c *Chain) Status() []Status {
+	statuses := []Status{}
+	if s := c.current.Load(); s != nil {
+		for _, l := range s.links {
+			statuses = append(statuses, l.status())
+		}
+	}
+	return statuses
+}
+
+func (l *link) status() Status {
+	s := Status{
+		Name: l.name, State: l.state, Mode: l.options.Mode, OnFailure: l.options.OnFailure,
+		Answers: map[string]uint64{}, Failures: l.tally.failures.Load(), LastFailure: l.tally.lastFailure.Load(),
+		BusySeconds: time.Duration(l.tally.busy.Load()).Seconds(),
+	}
+	if l.module != nil {
+		s.SHA256, s.Loaded = l.running.sum, l.since
+	}
+	if l.problem != nil {
+		s.Problem = l.problem.Error()
+	}
+	for action := range l.tally.answers {
+		s.Answers[sdk.Action(action).String()] = l.tally.answers[action].Load()
+	}
+	return s
+}
+
+// health gates readiness only on the first load. A faulty module does not, as
+// a load balancer would then take away the API that is needed to mend it.
+func (c *Chain) health(context.Context) []health.Item {
+	s := c.current.Load()
+	if s == nil {
+		return []health.Item{{Name: "chain", Detail: "being loaded", Gates: true}}
+	}
+	var items []health.Item
+	if s.directory != nil && s.find(directoryLink) == nil {
+		items = append(items, health.Item{Name: directoryLink, Detail: s.directory.Error()})
+	}
+	for _, l := range s.links {
+		item := health.Item{Name: l.name}
+		switch last := l.tally.lastFailure.Load(); {
+		case l.problem != nil:
+			item.Detail = fmt.Sprintf("%s: %s", l.state, l.problem)
+		case last != nil && last.Time.After(l.since) && time.Since(last.Time) < recentFailure:
+			item.Detail = "a recent call failed: " + last.Cause
+		default:
+			item.Healthy, item.Detail = true, string(l.options.Mode)
+		}
+		items = append(items, item)
+	}
+	return items
+}

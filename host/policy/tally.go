@@ -1,0 +1,60 @@
+package policy
+
+import (
+	"log/slog"
+	"net"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/sdk"
+)
+
+const (
+	reportsPerSecond = 10
+	reportBurst      = 100
+)
+
+// tally counts one module's answers, and logs those that no connection shows.
+type tally struct {
+	answers     [sdk.ActionTunnelAny + 1]atomic.Uint64
+	busy        atomic.Int64 // nanoseconds
+	failures    atomic.Uint64
+	lastFailure atomic.Pointer[Failure]
+	reports     *rate.Limiter
+}
+
+// Failure is a call that a module did not answer.
+type Failure struct {
+	Time  time.Time `json:"time"`
+	Cause string    `json:"cause"`
+}
+
+func newTally() *tally { return &tally{reports: rate.NewLimiter(reportsPerSecond, reportBurst)} }
+
+func (t *tally) record(log *slog.Logger, r *sdk.Request, step Step) {
+	t.busy.Add(int64(step.Took))
+	if step.Err != nil {
+		t.failures.Add(1)
+		t.lastFailure.Store(&Failure{time.Now(), step.Err.Error()})
+		if t.reports.Allow() {
+			log.Warn("Policy failed", "policy", step.Module, "target", target(r), "error", step.Err)
+		}
+		return
+	}
+	t.answers[step.Decision.Action].Add(1)
+	if step.Monitor && step.Decision.Action != sdk.ActionPass && t.reports.Allow() {
+		log.Info("Policy in monitor mode would have decided", "policy", step.Module, "target", target(r), "decision", step.Decision.String())
+	}
+}
+
+func target(r *sdk.Request) string {
+	host := plaintext.Line(r.Host, 255)
+	if r.IP.IsValid() {
+		host = r.IP.String()
+	}
+	return net.JoinHostPort(host, strconv.Itoa(int(r.Port)))
+}
