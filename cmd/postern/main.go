@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/version"
 )
 
 // commands is filled by each command's file, so that a build for a system
@@ -28,12 +29,15 @@ func rootCommand() *cobra.Command {
 		Example: `  postern server --egress-selector-mode pod
   postern agent --server https://192.0.2.10:6443 --token-file agent-token
   postern explain svc/default/webhook:443`,
+		Version:       version.String(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	for _, command := range commands {
 		root.AddCommand(command())
 	}
+	root.SetVersionTemplate("{{.Version}}\n")
+	finishUsage(root)
 	return root
 }
 
@@ -44,7 +48,9 @@ func run() int {
 	defer stop()
 	// The first signal asks for a clean stop; a second ends the process at once.
 	context.AfterFunc(ctx, stop)
-	err := rootCommand().ExecuteContext(ctx)
+	root := rootCommand()
+	root.SetArgs(withDoubleDashes(root, os.Args[1:]))
+	err := root.ExecuteContext(ctx)
 	if err == nil {
 		return 0
 	}

@@ -89,22 +89,26 @@ func NearestKey(name string) string {
 	for i, k := range keys {
 		names[i] = k.name
 	}
-	return nearest(name, names)
+	near, _ := Nearest(name, names)
+	return near
 }
 
-func nearest(name string, known []string) string {
+// Nearest returns the known name that is spelled most like name, and whether
+// the two are alike enough for one to be a slip for the other.
+func Nearest(name string, known []string) (near string, alike bool) {
 	name = strings.ToLower(strings.ReplaceAll(strings.Trim(plaintext.Line(name, 64), "- "), "_", "-"))
-	// An abbreviation such as "mode" is far from its key by edits alone.
+	// Distances are in half edits, so that an abbreviation such as "mode" ranks between two edits and three.
 	distance := func(candidate string) int {
-		edits := levenshtein.ComputeDistance(name, candidate)
+		halves := 2 * levenshtein.ComputeDistance(name, candidate)
 		if len(name) >= 4 && strings.Contains(candidate, name) {
-			return min(2*edits, 5)
+			return min(halves, 5)
 		}
-		return 2 * edits
+		return halves
 	}
-	return slices.MinFunc(known, func(a, b string) int {
+	near = slices.MinFunc(known, func(a, b string) int {
 		return cmp.Or(distance(a)-distance(b), len(a)-len(b))
 	})
+	return near, distance(near) <= max(5, 2*len(name)/3)
 }
 
 // quote makes a user's text fit for one line of an error.

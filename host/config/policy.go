@@ -90,7 +90,7 @@ func readPolicies(file string, node *yaml.Node) (tree, error) {
 }
 
 func policyOptionText(file string, option entry) (string, error) {
-	if near := nearest(option.name, policyOptions); near != option.name {
+	if near, _ := Nearest(option.name, policyOptions); near != option.name {
 		return "", fmt.Errorf("unknown option %s; did you mean %q?", quote(option.name), near)
 	}
 	switch {
