@@ -1,0 +1,275 @@
+package routes
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/postern-project/postern/sdk"
+)
+
+// AmbiguityCure says what to do about an address that several nodes claim.
+const AmbiguityCure = "delete the stale Node, or have the API server prefer Hostname " +
+	"(kube-apiserver-arg: kubelet-preferred-address-types=Hostname,InternalIP)"
+
+// Match is what the index knows of one destination. Pointers are nil where
+// they do not apply.
+type Match struct {
+	Kind sdk.Kind
+	// IP is invalid for a name that is no node's, or whose node has no address.
+	IP   netip.Addr
+	Port uint16
+
+	// Node is nil also for a pod whose Node object is missing.
+	Node *Node
+	// Rivals holds every claimant, if there is more than one. Kind and Node are
+	// then unset: pick one and call OnNode.
+	Rivals []*Node
+	Pod    *Pod
+	// Service is set for a ClusterIP even at a port that it lacks, though Kind
+	// is then KindOther.
+	Service  *Service
+	PortName string
+
+	InClusterCIDR bool
+	InServiceCIDR bool
+	CIDRNode      *Node
+}
+
+// Lookup says what listens at an address. A ClusterIP outranks a node's
+// address, which outranks a pod's: the order in which they are hard to forge.
+func (x *Index) Lookup(at netip.AddrPort) Match {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	m := x.locate(at.Addr(), at.Port())
+	if owners := x.serviceIPs[m.IP]; len(owners) > 0 {
+		// Only a missed deletion leaves two, and then not for long.
+		m.Service = owners[len(owners)-1]
+		for _, port := range m.Service.Ports {
+			if port.Number == m.Port {
+				m.Kind, m.PortName = sdk.KindService, port.Name
+			}
+		}
+		return m
+	}
+	x.identify(&m)
+	return m
+}
+
+// LookupName says what listens at a port of the node with that name, if any.
+func (x *Index) LookupName(name string, port uint16) (Match, bool) {
+	name = canonicalName(name)
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	// No node can take the name of another's object by listing it as its own.
+	n := x.nodes[name]
+	if n == nil {
+		owners := x.nodeNames[name]
+		if len(owners) != 1 {
+			return Match{Port: port, Rivals: owners}, len(owners) > 0
+		}
+		n = owners[0]
+	}
+	m := x.locate(n.IP(), port)
+	x.onNode(&m, n)
+	return m, true
+}
+
+// OnNode settles a match that has rivals in favour of n.
+func (x *Index) OnNode(m Match, n *Node) Match {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	m = x.locate(cmp.Or(m.IP, n.IP()), m.Port)
+	x.onNode(&m, n)
+	return m
+}
+
+// LookupEndpoint is Lookup for a Service's endpoint. Where an address has
+// several claimants, the endpoint's own word picks among them; it never adds one.
+func (x *Index) LookupEndpoint(e Endpoint) Match {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	m := x.locate(e.Address.Addr(), e.Address.Port())
+	x.identify(&m)
+	if n := x.nodes[e.Node]; slices.Contains(m.Rivals, n) {
+		x.onNode(&m, n)
+	}
+	p := x.pods[objectKey{e.Namespace, e.Pod}]
+	switch {
+	case p == nil || !p.running():
+	case m.Kind == sdk.KindPod && slices.Contains(p.ownIPs(), m.IP):
+		m.Pod, m.Node = p, x.nodes[p.Node]
+	case m.Kind == sdk.KindNodePort && m.Pod == nil && p.HostNetwork && p.Node == m.Node.Name:
+		m.Pod = p // it need not have declared the port
+	}
+	return m
+}
+
+func (x *Index) locate(ip netip.Addr, port uint16) Match {
+	m := Match{IP: ip, Port: port, InClusterCIDR: within(x.networks.Cluster, ip), InServiceCIDR: within(x.networks.Service, ip)}
+	if owners, ok := x.podCIDRs.Lookup(ip); ok {
+		m.InClusterCIDR = true
+		if len(owners) == 1 {
+			m.CIDRNode = owners[0]
+		}
+	}
+	return m
+}
+
+func (x *Index) identify(m *Match) {
+	switch owners := x.nodeIPs[m.IP]; len(owners) {
+	case 0:
+		if m.Pod = heir(x.podIPs[m.IP], m.CIDRNode); m.Pod != nil {
+			m.Kind, m.Node = sdk.KindPod, m.CIDRNode
+			if m.Node == nil || m.Node.Name != m.Pod.Node {
+				m.Node = x.nodes[m.Pod.Node]
+			}
+		}
+	case 1:
+		x.onNode(m, owners[0])
+	default:
+		m.Rivals = owners
+	}
+}
+
+func (x *Index) onNode(m *Match, n *Node) {
+	m.Kind, m.Node, m.Rivals = sdk.KindKubelet, n, nil
+	if m.Port == n.KubeletPort {
+		return
+	}
+	m.Kind = sdk.KindNodePort
+	for _, p := range x.hostPorts[hostPort{n.Name, m.Port}] {
+		open := slices.ContainsFunc(p.hostPorts, func(at netip.AddrPort) bool {
+			return at.Port() == m.Port && (!at.Addr().IsValid() || at.Addr() == m.IP)
+		})
+		if open && (m.Pod == nil || outranks(p, m.Pod, nil)) {
+			m.Pod = p
+		}
+	}
+}
+
+// heir picks the pod that most likely has an address now.
+func heir(claimants []*Pod, cidrNode *Node) (best *Pod) {
+	for _, p := range claimants {
+		if best == nil || outranks(p, best, cidrNode) {
+			best = p
+		}
+	}
+	return best
+}
+
+// outranks prefers a pod that is not terminating, then one on the node whose
+// pod CIDR holds the address (a node writes its pods' status, and could claim
+// any), then the younger.
+func outranks(a, b *Pod, cidrNode *Node) bool {
+	switch {
+	case a.Terminating != b.Terminating:
+		return b.Terminating
+	case cidrNode != nil && (a.Node == cidrNode.Name) != (b.Node == cidrNode.Name):
+		return a.Node == cidrNode.Name
+	case a.created != b.created:
+		return a.created > b.created
+	}
+	return a.UID > b.UID
+}
+
+func within(networks []netip.Prefix, ip netip.Addr) bool {
+	for _, network := range networks {
+		if network.Contains(ip) {
+			return true
+		}
+	}
+	return false
+}
+
+// Endpoint is one address behind a Service's port. Node and Pod may be empty.
+type Endpoint struct {
+	Address   netip.AddrPort
+	Node      string
+	Namespace string
+	Pod       string
+}
+
+// Endpoints returns the ready endpoints behind a match of KindService, in the
+// family of its ClusterIP, and how many others there are. As in kube-proxy,
+// terminating ones that still serve stand in when none is ready.
+func (x *Index) Endpoints(m Match) (usable []Endpoint, others int) {
+	x.mu.RLock()
+	all := x.serviceSlices[objectKey{m.Service.Namespace, m.Service.Name}]
+	x.mu.RUnlock()
+	var draining []Endpoint
+	total := 0
+	for _, s := range all {
+		i := slices.IndexFunc(s.ports, func(p Port) bool { return p.Name == m.PortName })
+		for _, b := range s.backends {
+			if i < 0 || b.ip.Is4() != m.IP.Is4() {
+				continue
+			}
+			total++
+			e := Endpoint{Address: netip.AddrPortFrom(b.ip, s.ports[i].Number), Node: b.node, Namespace: s.Namespace, Pod: b.pod}
+			switch b.state {
+			case backendReady:
+				usable = append(usable, e)
+			case backendDraining:
+				draining = append(draining, e)
+			case backendNotReady:
+			}
+		}
+	}
+	if len(usable) == 0 {
+		usable = draining
+	}
+	return usable, total - len(usable)
+}
+
+// Node returns the node of that name, or nil.
+func (x *Index) Node(name string) *Node {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return x.nodes[name]
+}
+
+// Nodes returns every node, in no order.
+func (x *Index) Nodes() []*Node {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return values(x.nodes)
+}
+
+// Pod returns the pod of that name, or nil.
+func (x *Index) Pod(namespace, name string) *Pod {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return x.pods[objectKey{namespace, name}]
+}
+
+// Service returns the Service of that name, or nil.
+func (x *Index) Service(namespace, name string) *Service {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return x.services[objectKey{namespace, name}]
+}
+
+func values[K comparable, V any](m map[K]V) []V {
+	all := make([]V, 0, len(m))
+	for _, v := range m {
+		all = append(all, v)
+	}
+	return all
+}
+
+// NameSome names the first few nodes and counts the rest, for a message.
+func NameSome(nodes []*Node) string {
+	const shown = 3
+	names := make([]string, len(nodes))
+	for i, n := range nodes {
+		names[i] = n.Name
+	}
+	slices.Sort(names)
+	if len(names) <= shown {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), len(names)-shown)
+}

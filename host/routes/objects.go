@@ -1,0 +1,283 @@
+package routes
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"unique"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/sdk"
+)
+
+// EgressLabel, set to "true" on a Node, says that its agent takes pod traffic.
+const EgressLabel = "egress.k3s.io/cluster"
+
+// defaultKubeletPort stands in until a kubelet has reported its own.
+const defaultKubeletPort = 10250
+
+// Node is what routing needs of a Node. Like every object in the index, it
+// never changes once it is there.
+type Node struct {
+	Name   string
+	UID    types.UID
+	Labels sdk.Labels
+	// IPs has the internal addresses first.
+	IPs []netip.Addr
+	// Names are in lower case, and begin with the object's own.
+	Names       []string
+	KubeletPort uint16
+	PodCIDRs    []netip.Prefix
+	// Labelled is set if the Node carries EgressLabel.
+	Labelled bool
+	// Silent is set once the control plane has stopped hearing from the kubelet.
+	Silent bool
+}
+
+// IP returns the address that the node's names stand for, if it has one.
+func (n *Node) IP() netip.Addr {
+	if len(n.IPs) == 0 {
+		return netip.Addr{}
+	}
+	return n.IPs[0]
+}
+
+// NodeOf keeps what routing needs of a Node.
+func NodeOf(from *corev1.Node) *Node {
+	n := &Node{
+		Name:        from.Name,
+		UID:         from.UID,
+		Labels:      sdk.NewLabels(from.Labels),
+		Names:       []string{from.Name},
+		KubeletPort: defaultKubeletPort,
+		Labelled:    from.Labels[EgressLabel] == "true",
+	}
+	if port := from.Status.DaemonEndpoints.KubeletEndpoint.Port; validPort(port) {
+		n.KubeletPort = uint16(port)
+	}
+	for _, address := range from.Status.Addresses {
+		if address.Type == corev1.NodeInternalIP {
+			n.IPs = appendIP(n.IPs, address.Address)
+		}
+	}
+	// The text decides, not the type: a host name may be an IP.
+	for _, address := range from.Status.Addresses {
+		if _, err := netip.ParseAddr(address.Address); err == nil {
+			n.IPs = appendIP(n.IPs, address.Address)
+		} else if name := canonicalName(address.Address); name != "" && !slices.Contains(n.Names, name) {
+			n.Names = append(n.Names, name)
+		}
+	}
+	for _, text := range append([]string{from.Spec.PodCIDR}, from.Spec.PodCIDRs...) {
+		if cidr, err := netip.ParsePrefix(text); err == nil && !slices.Contains(n.PodCIDRs, cidr.Masked()) {
+			n.PodCIDRs = append(n.PodCIDRs, cidr.Masked())
+		}
+	}
+	n.Silent = slices.ContainsFunc(from.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionUnknown
+	})
+	return n
+}
+
+// Pod is what routing needs of a Pod. The informer caches this very value.
+type Pod struct {
+	controllers.Identity
+
+	Node           string
+	ServiceAccount string
+	// IPs are the node's if HostNetwork is set.
+	IPs         []netip.Addr
+	HostNetwork bool
+	Terminating bool
+	// Finished pods own no address, although their status still shows one.
+	Finished bool
+
+	labels unique.Handle[sdk.Labels] // replicas share one copy
+	// hostPorts have no address where they are open on all of the node's.
+	hostPorts []netip.AddrPort
+	created   int64
+}
+
+// Labels returns the pod's labels.
+func (p *Pod) Labels() sdk.Labels { return p.labels.Value() }
+
+func (p *Pod) running() bool { return !p.Finished && p.Node != "" }
+
+func (p *Pod) ownIPs() []netip.Addr {
+	if p.HostNetwork || !p.running() {
+		return nil
+	}
+	return p.IPs
+}
+
+// PodOf keeps what routing needs of a Pod.
+func PodOf(from *corev1.Pod) *Pod {
+	p := &Pod{
+		Identity:       controllers.IdentityOf(&from.ObjectMeta),
+		Node:           from.Spec.NodeName,
+		ServiceAccount: from.Spec.ServiceAccountName,
+		IPs:            appendIP(nil, from.Status.PodIP),
+		HostNetwork:    from.Spec.HostNetwork,
+		Terminating:    from.DeletionTimestamp != nil,
+		Finished:       from.Status.Phase == corev1.PodSucceeded || from.Status.Phase == corev1.PodFailed,
+		labels:         unique.Make(sdk.NewLabels(from.Labels)),
+		created:        from.CreationTimestamp.Unix(),
+	}
+	for _, ip := range from.Status.PodIPs {
+		p.IPs = appendIP(p.IPs, ip.IP)
+	}
+	if p.running() {
+		p.addHostPorts(from.Spec.InitContainers)
+		p.addHostPorts(from.Spec.Containers)
+	}
+	return p
+}
+
+func (p *Pod) addHostPorts(containers []corev1.Container) {
+	for i := range containers {
+		for _, port := range containers[i].Ports {
+			number := port.HostPort
+			if p.HostNetwork {
+				number = port.ContainerPort
+			}
+			if validPort(number) && isTCP(port.Protocol) {
+				p.hostPorts = append(p.hostPorts, netip.AddrPortFrom(parseIP(port.HostIP), uint16(number)))
+			}
+		}
+	}
+}
+
+// Service is what routing needs of a Service.
+type Service struct {
+	controllers.Identity
+
+	Labels sdk.Labels
+	// IPs is empty for a headless or an ExternalName Service.
+	IPs []netip.Addr
+	// Ports are the TCP ones.
+	Ports        []Port
+	ExternalName string
+}
+
+// Port is a TCP port of a Service or of its endpoints.
+type Port struct {
+	Name   string
+	Number uint16
+}
+
+// ServiceOf keeps what routing needs of a Service.
+func ServiceOf(from *corev1.Service) *Service {
+	s := &Service{
+		Identity: controllers.IdentityOf(&from.ObjectMeta),
+		Labels:   sdk.NewLabels(from.Labels),
+		IPs:      appendIP(nil, from.Spec.ClusterIP),
+	}
+	if from.Spec.Type == corev1.ServiceTypeExternalName {
+		s.ExternalName = from.Spec.ExternalName
+	}
+	for _, ip := range from.Spec.ClusterIPs {
+		s.IPs = appendIP(s.IPs, ip)
+	}
+	for _, port := range from.Spec.Ports {
+		if validPort(port.Port) && isTCP(port.Protocol) {
+			s.Ports = append(s.Ports, Port{Name: port.Name, Number: uint16(port.Port)})
+		}
+	}
+	return s
+}
+
+// EndpointSlice is what routing needs of an EndpointSlice.
+type EndpointSlice struct {
+	controllers.Identity
+
+	service  string
+	ports    []Port
+	backends []backend
+}
+
+type backend struct {
+	ip    netip.Addr
+	node  string
+	pod   string
+	state backendState
+}
+
+type backendState uint8
+
+const (
+	backendNotReady backendState = iota
+	backendReady
+	// backendDraining is terminating, but still passes its readiness probe.
+	backendDraining
+)
+
+// EndpointSliceOf keeps what routing needs of an EndpointSlice.
+func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
+	s := &EndpointSlice{
+		Identity: controllers.IdentityOf(&from.ObjectMeta),
+		service:  from.Labels[discoveryv1.LabelServiceName],
+		backends: make([]backend, 0, len(from.Endpoints)),
+	}
+	for _, port := range from.Ports {
+		if number := orZero(port.Port); validPort(number) && isTCP(orZero(port.Protocol)) {
+			s.ports = append(s.ports, Port{Name: orZero(port.Name), Number: uint16(number)})
+		}
+	}
+	for i := range from.Endpoints {
+		if b := backendOf(&from.Endpoints[i]); b.ip.IsValid() {
+			s.backends = append(s.backends, b)
+		}
+	}
+	return s
+}
+
+func backendOf(from *discoveryv1.Endpoint) backend {
+	b := backend{node: orZero(from.NodeName)}
+	// Kubernetes gives no meaning to any address but the first.
+	if len(from.Addresses) > 0 {
+		b.ip = parseIP(from.Addresses[0])
+	}
+	if from.TargetRef != nil && from.TargetRef.Kind == "Pod" {
+		b.pod = from.TargetRef.Name
+	}
+	switch c := from.Conditions; {
+	case c.Ready == nil || *c.Ready:
+		b.state = backendReady
+	case orZero(c.Serving) && orZero(c.Terminating):
+		b.state = backendDraining
+	}
+	return b
+}
+
+// parseIP returns the zero address for text that names no single host.
+func parseIP(text string) netip.Addr {
+	ip, err := netip.ParseAddr(text)
+	if ip = ip.Unmap().WithZone(""); err != nil || ip.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return ip
+}
+
+func appendIP(ips []netip.Addr, text string) []netip.Addr {
+	if ip := parseIP(text); ip.IsValid() && !slices.Contains(ips, ip) {
+		return append(ips, ip)
+	}
+	return ips
+}
+
+func canonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
+func validPort(port int32) bool { return port > 0 && port <= 0xffff }
+
+func isTCP(p corev1.Protocol) bool { return p == "" || p == corev1.ProtocolTCP }
+
+func orZero[T any](p *T) (value T) {
+	if p != nil {
+		value = *p
+	}
+	return value
+}
