@@ -1,0 +1,134 @@
+package peers
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// longPoll stays below the idle time-outs of common proxies and load balancers.
+	longPoll = 25 * time.Second
+	// historySize is how many versions an agent can lag and still get only the changes.
+	historySize = 64
+)
+
+// A Table serves the present peers to agents, which wait on it for changes.
+type Table struct {
+	mu    sync.Mutex
+	peers map[string]Peer
+	// version is a hash of peers, so that it means the same on every server. It is empty before Replace.
+	version string
+	history []step
+	changed chan struct{}
+}
+
+// A step names the peers that changed when the table left a version.
+type step struct {
+	from  string
+	names []string
+}
+
+// NewTable returns a table that answers nobody until Replace fills it.
+func NewTable() *Table { return &Table{changed: make(chan struct{})} }
+
+// Replace sets the peers and, if they differ, wakes every waiting agent.
+func (t *Table) Replace(all []Peer) {
+	next := make(map[string]Peer, len(all))
+	for _, p := range all {
+		next[p.Name] = p
+	}
+	hash := sha256.New()
+	for _, name := range slices.Sorted(maps.Keys(next)) {
+		_, _ = fmt.Fprintln(hash, name, next[name].Addresses, next[name].PodCIDRs)
+	}
+	version := hex.EncodeToString(hash.Sum(nil)[:16])
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if version == t.version {
+		return
+	}
+	if t.version != "" {
+		t.history = append(t.history[max(0, len(t.history)-historySize+1):], step{t.version, differing(t.peers, next)})
+	}
+	t.peers, t.version = next, version
+	close(t.changed)
+	t.changed = make(chan struct{})
+}
+
+func differing(old, next map[string]Peer) []string {
+	var names []string
+	for name, p := range next {
+		if !p.Equal(old[name]) {
+			names = append(names, name)
+		}
+	}
+	for name := range old {
+		if _, stays := next[name]; !stays {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// ServeHTTP answers as soon as the table differs from the version in the
+// "since" parameter, or with 204 if that has not happened in a while.
+func (t *Table) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	since := r.URL.Query().Get("since")
+	expired := time.After(longPoll)
+	for {
+		u, changed := t.since(since)
+		if u != nil {
+			w.Header().Set("Content-Type", "application/json")
+			_ = json.NewEncoder(w).Encode(u) // the agent asks again
+			return
+		}
+		select {
+		case <-changed:
+		case <-expired:
+			w.WriteHeader(http.StatusNoContent)
+			return
+		case <-r.Context().Done():
+			w.WriteHeader(http.StatusNoContent)
+			return
+		}
+	}
+}
+
+// since returns what has changed since a version, or else a channel that is closed at the next change.
+func (t *Table) since(version string) (*update, <-chan struct{}) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.version == "" || t.version == version {
+		return nil, t.changed
+	}
+	u := &update{Version: t.version}
+	names := map[string]bool{}
+	for _, step := range slices.Backward(t.history) {
+		for _, name := range step.names {
+			names[name] = true
+		}
+		if u.Partial = step.from == version; u.Partial {
+			break
+		}
+	}
+	if !u.Partial {
+		u.Peers = slices.Collect(maps.Values(t.peers))
+		return u, nil
+	}
+	for name := range names {
+		if p, ok := t.peers[name]; ok {
+			u.Peers = append(u.Peers, p)
+		} else {
+			u.Gone = append(u.Gone, name)
+		}
+	}
+	return u, nil
+}
