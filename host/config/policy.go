@@ -128,11 +128,11 @@ func decodePolicies(block tree) (map[string]Policy, error) {
 func (p *Policy) set(option, text string) (err error) {
 	switch option {
 	case "mode":
-		p.Mode = PolicyMode(text)
-		return checkOneOf(text, []string{string(PolicyEnforce), string(PolicyMonitor)})
+		p.Mode = PolicyMode(strings.ToLower(text))
+		return checkOneOf(string(p.Mode), []string{string(PolicyEnforce), string(PolicyMonitor)})
 	case "on-failure":
-		p.OnFailure = OnFailure(text)
-		return checkOneOf(text, []string{string(FailDeny), string(FailPass)})
+		p.OnFailure = OnFailure(strings.ToLower(text))
+		return checkOneOf(string(p.OnFailure), []string{string(FailDeny), string(FailPass)})
 	case "timeout":
 		if p.Timeout, err = parseDuration(text); err == nil && p.Timeout > maxPolicyTimeout {
 			return fmt.Errorf("%s is above the limit of %s", text, maxPolicyTimeout)

@@ -15,8 +15,9 @@ import (
 var (
 	yamlError = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 	// The parser takes these for part of a key, or complains of something else.
-	oddIndent = regexp.MustCompile(`^ *[\x{a0}\x{2007}\x{202f}\x{3000}]`)
+	oddBlank  = regexp.MustCompile(`^ *(-|[\w"'+./-]+:)?[\x{a0}\x{2007}\x{202f}\x{3000}]`)
 	tabIndent = regexp.MustCompile(`^ *\t\s*[^#\s]`)
+	fence     = regexp.MustCompile("^ *```")
 	// Editors leave tabs on lines that hold nothing else, or only a comment.
 	idleTabs = regexp.MustCompile(`(?m)^ *\t[ \t]*(#.*)?$`)
 )
@@ -24,8 +25,8 @@ var (
 // ParseYAML returns the root of each document in decoded text that is not
 // empty. Its errors start with name:line, and quote none of the text.
 func ParseYAML(name string, text []byte) ([]*yaml.Node, error) {
-	if line := firstMatch(text, oddIndent); line > 0 {
-		return nil, fmt.Errorf("%s:%d: indented with a no-break space, as text copied from a web page often is; use plain blanks", name, line)
+	if line := firstMatch(text, oddBlank); line > 0 {
+		return nil, fmt.Errorf("%s:%d: holds a no-break space, as text copied from a web page often does; use plain blanks", name, line)
 	}
 	documents, err := parseDocuments(text)
 	if err != nil && idleTabs.Match(text) {
@@ -55,6 +56,9 @@ func parseDocuments(text []byte) ([]*yaml.Node, error) {
 func explainYAML(name string, text []byte, err error) error {
 	if line := firstMatch(text, tabIndent); line > 0 {
 		return fmt.Errorf("%s:%d: indented with a tab, which YAML forbids; use blanks", name, line)
+	}
+	if line := firstMatch(text, fence); line > 0 {
+		return fmt.Errorf("%s:%d: a Markdown code fence was copied with the text; delete the lines of backquotes", name, line)
 	}
 	line, cause := 1, err.Error()
 	if parts := yamlError.FindStringSubmatch(cause); parts != nil {
