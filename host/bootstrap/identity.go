@@ -1,0 +1,124 @@
+// Package bootstrap gives a server its cluster's identity: the CA keys and the
+// tokens. They come from disk, from another server or from the datastore, and
+// are made anew only when there is no cluster yet.
+package bootstrap
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/textfile"
+	"github.com/postern-project/postern/host/token"
+)
+
+// ErrNoToken means that neither the configuration nor the data directory holds a server token.
+var ErrNoToken = errors.New("no token is set")
+
+// Identity is what all servers of one cluster share.
+type Identity struct {
+	Bundle  pki.Bundle
+	Secrets token.Secrets
+	// Offer is the answer of the server that this one is about to join; otherwise nil.
+	Offer *Offer
+}
+
+// ServerToken returns the configured token, or else the one in the data directory.
+func ServerToken(cfg *config.Config, dir datadir.Dir) (token.Token, error) {
+	if cfg.Token != "" {
+		return token.Parse(cfg.Token)
+	}
+	return readToken(dir.TokenFile())
+}
+
+func readToken(path string) (token.Token, error) {
+	text, err := textfile.Read(path, 8*token.MaxLength)
+	if errors.Is(err, fs.ErrNotExist) {
+		return token.Token{}, fmt.Errorf("%w, and %s is missing; set token or token-file to the cluster's server token", ErrNoToken, path)
+	}
+	if err != nil {
+		return token.Token{}, err
+	}
+	t, err := token.Parse(string(text))
+	if err != nil {
+		return t, fmt.Errorf("%s: %w", path, err)
+	}
+	return t, nil
+}
+
+// Read returns the Identity that Write left in dir.
+func Read(dir datadir.Dir) (*Identity, error) {
+	bundle, err := pki.ReadBundle(dir.TLS())
+	if err != nil {
+		return nil, err
+	}
+	server, err := readToken(dir.TokenFile())
+	if err != nil {
+		return nil, err
+	}
+	agent, err := readToken(dir.AgentTokenFile())
+	if err != nil {
+		return nil, err
+	}
+	return &Identity{Bundle: bundle, Secrets: token.Secrets{Server: server.Password, Agent: agent.Password}}, nil
+}
+
+// Write stores the Identity in dir. Keys of another cluster, or damaged ones,
+// are first moved to server/tls-old-STAMP with their token. After a crash,
+// calling it again finishes the job.
+func (id *Identity) Write(dir datadir.Dir, stamp int64) error {
+	present, err := pki.ReadBundle(dir.TLS())
+	same := err == nil && present.Equal(id.Bundle)
+	if !same && !errors.Is(err, fs.ErrNotExist) {
+		if err := setAside(dir, stamp); err != nil {
+			return fmt.Errorf("keep the former CA keys: %w", err)
+		}
+	}
+	// Tokens go first: keys on disk then imply that their token is there too.
+	if err := id.writeToken(dir.TokenFile(), token.ServerUser, id.Secrets.Server); err != nil {
+		return err
+	}
+	if err := id.writeToken(dir.AgentTokenFile(), token.AgentUser, id.Secrets.Agent); err != nil {
+		return err
+	}
+	if same {
+		return nil
+	}
+	return id.Bundle.Write(dir.TLS())
+}
+
+func setAside(dir datadir.Dir, stamp int64) error {
+	former, err := os.ReadFile(dir.TokenFile())
+	if err == nil {
+		err = atomicfile.Write(filepath.Join(dir.TLS(), "token"), former, 0o600)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.Rename(dir.TLS(), fmt.Sprintf("%s-old-%d", dir.TLS(), stamp)); err != nil {
+		return err
+	}
+	return atomicfile.SyncDir(dir.Server())
+}
+
+// writeToken leaves a file that is already right alone, so that a full disk does not stop a start.
+func (id *Identity) writeToken(path, user, password string) error {
+	want := token.Full(id.Bundle[pki.ServerCAFile], user, password)
+	if have, err := readToken(path); err == nil && have == want {
+		return nil
+	}
+	return atomicfile.Write(path, []byte(want.Text()+"\n"), 0o600)
+}
+
+func (id *Identity) checkPin(t token.Token) error {
+	if t.CAHash != "" && t.CAHash != token.HashCA(id.Bundle[pki.ServerCAFile]) {
+		return errors.New("the token's CA hash belongs to another cluster; use the token from server/token on one of this cluster's servers")
+	}
+	return nil
+}

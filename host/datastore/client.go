@@ -1,0 +1,142 @@
+package datastore
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/pki"
+)
+
+const (
+	// probeTimeout bounds a question that a member answers by itself.
+	probeTimeout = 3 * time.Second
+	// requestTimeout bounds one that needs a quorum, and perhaps an election first.
+	requestTimeout = 7 * time.Second
+	slowRequest    = 30 * time.Second
+	retryEvery     = 250 * time.Millisecond
+	complainEvery  = 10 * time.Second
+)
+
+// newClient does not connect. Its errors are reported by the callers, with their context.
+func newClient(endpoints []string, tlsConfig *tls.Config) (*clientv3.Client, error) {
+	pace := backoff.DefaultConfig
+	pace.BaseDelay, pace.MaxDelay = 50*time.Millisecond, time.Second
+	return clientv3.New(clientv3.Config{
+		Endpoints:            endpoints,
+		TLS:                  tlsConfig,
+		Logger:               zap.NewNop(),
+		DialKeepAliveTime:    10 * time.Second,
+		DialKeepAliveTimeout: 10 * time.Second,
+		DialOptions: []grpc.DialOption{
+			grpc.WithNoProxy(),
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: pace, MinConnectTimeout: requestTimeout}),
+		},
+	})
+}
+
+func leafTLS(leaf *pki.Leaf) *tls.Config {
+	return &tls.Config{
+		MinVersion:           tls.VersionTLS12,
+		RootCAs:              leaf.CA.Pool(),
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return leaf.Certificate(), nil },
+	}
+}
+
+func externalClient(cfg *config.Config) (*clientv3.Client, error) {
+	var tlsConfig *tls.Config
+	if strings.HasPrefix(cfg.DatastoreEndpoint[0], "https://") {
+		var err error
+		files := transport.TLSInfo{TrustedCAFile: cfg.DatastoreCAFile, CertFile: cfg.DatastoreCertFile, KeyFile: cfg.DatastoreKeyFile}
+		if tlsConfig, err = files.ClientConfig(); err != nil {
+			return nil, fmt.Errorf("check datastore-cafile, datastore-certfile and datastore-keyfile: %w", err)
+		}
+	}
+	return newClient(cfg.DatastoreEndpoint, tlsConfig)
+}
+
+// externalMarker exists once this server has run on an external datastore.
+func externalMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "etcd-is-external") }
+
+// read makes one linearizable read. Unlike the client's own, it fails at once, and with the cause, when there is no connection.
+func read(ctx context.Context, client *clientv3.Client) error {
+	_, err := pb.NewKVClient(client.ActiveConnection()).Range(ctx, &pb.RangeRequest{Key: []byte(lineageKey), CountOnly: true})
+	return err
+}
+
+func awaitExternal(ctx context.Context, client *clientv3.Client, log *slog.Logger) error {
+	return retry(ctx, log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
+		err := read(ctx, client)
+		if status.Code(err) == codes.PermissionDenied || err != nil && strings.Contains(err.Error(), "tls: ") {
+			return permanent{fmt.Errorf("datastore-endpoint: %s; check datastore-cafile, datastore-certfile and datastore-keyfile", status.Convert(err).Message())}
+		}
+		return err
+	})
+}
+
+// permanent marks an error that trying again cannot cure.
+type permanent struct{ error }
+
+func (p permanent) Unwrap() error { return p.error }
+
+// retry repeats attempt, each time with a deadline, until it succeeds or fails
+// for good. While it waits it says so, with the latest cause.
+func retry(ctx context.Context, log *slog.Logger, waiting string, attempt func(context.Context) error) error {
+	complain := time.Now().Add(probeTimeout)
+	for {
+		bounded, cancel := context.WithTimeout(ctx, requestTimeout)
+		err := attempt(bounded)
+		cancel()
+		if err == nil || errors.As(err, &permanent{}) {
+			return err
+		}
+		if ctx.Err() == nil && time.Now().After(complain) {
+			complain = time.Now().Add(complainEvery)
+			log.Warn(waiting, "cause", err)
+		}
+		if !pause(ctx, retryEvery) {
+			return fmt.Errorf("%w (%w)", context.Cause(ctx), err)
+		}
+	}
+}
+
+// pause reports whether ctx is still alive after d.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// unlessTransient marks as permanent every error but those of a cluster that is electing, cut off or being repaired.
+func unlessTransient(err error) error {
+	code := status.Code(err)
+	if etcdErr, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		code = etcdErr.Code()
+	}
+	if err == nil || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) ||
+		slices.Contains([]codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Canceled}, code) {
+		return err
+	}
+	return permanent{err}
+}

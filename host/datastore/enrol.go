@@ -1,0 +1,151 @@
+package datastore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+
+	"github.com/postern-project/postern/host/atomicfile"
+)
+
+// enrol adds this member to the cluster at endpoints as a learner. A learner
+// has no vote, so a join that fails cannot cost the cluster its quorum.
+func (m *member) enrol(ctx context.Context, endpoints []string) error {
+	remote, err := m.dial(endpoints...)
+	if err != nil {
+		return err
+	}
+	defer remote.Close()
+	var members []*pb.Member
+	err = retry(ctx, m.log, "Waiting to join etcd at "+strings.Join(endpoints, ", "), func(ctx context.Context) error {
+		lineage, err := readLineage(ctx, remote)
+		if err != nil {
+			return fmt.Errorf("ports %d and %d must be open between servers: %w", clientPort, peerPort, err)
+		}
+		err = m.save(func(st *state) { *st = state{PeerURL: m.peerURL(), Joining: true, Lineage: lineage, Peers: endpoints} })
+		if err != nil {
+			return permanent{err}
+		}
+		members, err = m.addLearner(ctx, remote)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	var initial []string
+	for _, member := range members {
+		name := member.Name
+		if slices.Contains(member.PeerURLs, m.peerURL()) {
+			name = m.config.Name
+		} else if name == "" {
+			name = fmt.Sprintf("%x", member.ID)
+		}
+		for _, u := range member.PeerURLs {
+			initial = append(initial, name+"="+u)
+		}
+	}
+	m.config.ClusterState, m.config.InitialCluster = embed.ClusterStateFlagExisting, strings.Join(initial, ",")
+	m.log.Info("Joined etcd as a learner", "url", m.peerURL())
+	return nil
+}
+
+func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb.Member, error) {
+	list, err := remote.MemberList(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("the cluster has no quorum; start its other servers, or run postern server --cluster-reset on one that has the data: %w", err)
+	}
+	for _, other := range list.Members {
+		if err := m.makeRoom(ctx, remote, other); err != nil {
+			return nil, err
+		}
+	}
+	added, err := remote.MemberAddAsLearner(ctx, []string{m.peerURL()})
+	if errors.Is(err, rpctypes.ErrTooManyLearners) {
+		return nil, errors.New("another server is joining, and they go one at a time")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return added.Members, nil
+}
+
+// makeRoom removes other if it is this server's former self. A member that has
+// lost its data must not come back under its old ID: it may have promised votes.
+func (m *member) makeRoom(ctx context.Context, remote *clientv3.Client, other *pb.Member) error {
+	if !slices.Contains(other.PeerURLs, m.peerURL()) {
+		if other.Name == m.config.Name {
+			return permanent{fmt.Errorf("a server named %s is already a member, at %s; give this one another node-name, "+
+				"or if it replaces that one, first run postern member remove %[1]s on a running server", other.Name, strings.Join(other.PeerURLs, ", "))}
+		}
+		return nil
+	}
+	if m.answers(ctx, m.peerURL()) {
+		return permanent{fmt.Errorf("a running member (%s) already has the address %s; give this server its own with node-ip", other.Name, m.peerURL())}
+	}
+	if _, err := remote.MemberRemove(ctx, other.ID); err != nil {
+		return fmt.Errorf("remove the former member at this address: %w", err)
+	}
+	m.log.Info("Removed the former etcd member at this address", "name", other.Name)
+	return nil
+}
+
+// enrolAgain starts over after an eviction. A learner holds nothing that the voters lack, but it may have been one of them by then.
+func (m *member) enrolAgain(ctx context.Context) error {
+	if m.engine != nil {
+		if err := m.engine.close(ctx); err != nil {
+			return err
+		}
+	}
+	old, _ := OldDir(m.dir)
+	if err := os.Rename(m.dir.Etcd(), old); err != nil {
+		return err
+	}
+	m.log.Warn("The cluster gave up on this server's last attempt to join; trying anew", "kept", old)
+	peers := m.state.Peers
+	m.engine, m.state = nil, state{}
+	if err := errors.Join(atomicfile.SyncDir(m.dir.DB()), m.enrol(ctx, peers)); err != nil {
+		return err
+	}
+	return m.run(ctx)
+}
+
+// promote asks for a vote. The leader grants it once this member has caught up.
+func (m *member) promote(ctx context.Context) error {
+	server := m.engine.Server
+	err := retry(ctx, m.log, "Waiting to catch up with the etcd leader", func(ctx context.Context) error {
+		if !server.IsLearner() {
+			return nil
+		}
+		remote, err := m.dial(m.voterEndpoints()...)
+		if err != nil {
+			return err
+		}
+		defer remote.Close()
+		if _, err := remote.MemberPromote(ctx, uint64(server.MemberID())); err != nil {
+			return err
+		}
+		return errors.New("the promotion has not reached this member yet")
+	})
+	if err == nil {
+		m.log.Info("Promoted to a voting member of etcd")
+	}
+	return err
+}
+
+func (m *member) voterEndpoints() []string {
+	var endpoints []string
+	for _, voter := range m.engine.Server.Cluster().Members() {
+		if !voter.IsLearner {
+			endpoints = append(endpoints, voter.ClientURLs...)
+		}
+	}
+	return endpoints
+}

@@ -1,0 +1,215 @@
+package datastore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"reflect"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/bootstrap"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+)
+
+const (
+	surveyEvery = 3 * time.Second
+	quorumCure  = "start the other servers; if they are lost for good, stop this one and run postern server --cluster-reset"
+)
+
+// member is this server's place in the embedded etcd cluster.
+type member struct {
+	config *embed.Config
+	dir    datadir.Dir
+	certs  certificates
+	client *clientv3.Client
+	log    *slog.Logger
+
+	engine *engine // set by start
+	state  state   // as on disk; used by start, then by tend alone
+	// surveyed is the latest survey, and nil until the member has started.
+	surveyed atomic.Pointer[[]Member]
+	// database is held for reading by a snapshot. A defragmentation that met one would stall every request until it ended.
+	database sync.RWMutex
+	// removing makes the quorum check and the removal one step.
+	removing sync.Mutex
+}
+
+func newMember(cfg *config.Config, p Params) (m *member, err error) {
+	m = &member{dir: p.Dir, log: p.Log}
+	if m.config, err = memberConfig(cfg, p.Dir, p.Node); err != nil {
+		return nil, err
+	}
+	if m.state, err = readState(p.Dir.Etcd()); err != nil {
+		return nil, err
+	}
+	if m.state.Retired != "" {
+		return nil, errors.New(m.state.Retired)
+	}
+	if was := m.state.PeerURL; was != "" && was != m.peerURL() && HasData(p.Dir.Etcd()) {
+		return nil, fmt.Errorf("this server's address has changed: its etcd member is %s, but it would now be %s; set node-ip to the former address, "+
+			"or run postern server --cluster-reset, which keeps the data and makes this server a cluster of one; if other servers still run, "+
+			"rather run postern member remove %s on one, delete %s here and rejoin", was, m.peerURL(), p.Node.Name, p.Dir.Etcd())
+	}
+	if m.certs, err = secure(m.config, p.Keeper, p.Authorities); err != nil {
+		return nil, err
+	}
+	m.client, err = m.dial(localEndpoint(m.config))
+	return m, err
+}
+
+func (m *member) peerURL() string { return m.config.AdvertisePeerUrls[0].String() }
+
+func (m *member) dial(endpoints ...string) (*clientv3.Client, error) {
+	return newClient(endpoints, leafTLS(m.certs.client))
+}
+
+// save writes the state if change makes a difference.
+func (m *member) save(change func(*state)) error {
+	next := m.state
+	if change(&next); reflect.DeepEqual(next, m.state) {
+		return nil
+	}
+	if err := next.write(m.dir.Etcd()); err != nil {
+		return err
+	}
+	m.state = next
+	return nil
+}
+
+// start returns once the member votes in a cluster that has a quorum. Offer is nil unless it has yet to join.
+func (m *member) start(ctx context.Context, offer *bootstrap.Offer) error {
+	if offer != nil {
+		if err := m.enrol(ctx, offer.Endpoints); err != nil {
+			return err
+		}
+	} else if err := m.checkLineage(ctx); err != nil {
+		return err
+	}
+	err := m.run(ctx)
+	if errors.Is(err, errRemoved) && m.state.Joining {
+		err = m.enrolAgain(ctx)
+	}
+	if err != nil {
+		return m.explain(err)
+	}
+	members := m.survey(ctx)
+	m.surveyed.Store(&members)
+	m.log.Info("Managed etcd is ready", "member", m.config.Name, "members", len(members))
+	return nil
+}
+
+func (m *member) run(ctx context.Context) error {
+	err := m.save(func(st *state) { st.PeerURL = m.peerURL() })
+	if err != nil {
+		return err
+	}
+	if m.engine, err = launch(ctx, *m.config, m.log); err != nil {
+		return err
+	}
+	ctx, cancel := m.engine.within(ctx)
+	defer cancel()
+	err = m.engine.awaitReady(ctx, func() error {
+		if m.state.Joining {
+			m.log.Warn("Waiting for the cluster's data; the other servers must be able to reach this one", "url", m.peerURL())
+		} else {
+			m.log.Warn("Waiting for a quorum of etcd: "+quorumCure, "peers", m.state.Peers)
+		}
+		return m.checkLineage(ctx)
+	})
+	if err == nil && m.engine.Server.IsLearner() {
+		err = m.promote(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	// A member that is out of space refuses the writes that a start needs.
+	m.maintain(ctx)
+	var lineage Lineage
+	err = retry(ctx, m.log, "Waiting for a quorum of etcd: "+quorumCure, func(ctx context.Context) (err error) {
+		lineage, err = ensureLineage(ctx, m.client, m.engine.Server.Cluster().ID().String(), m.config.Name, m.state.Lineage)
+		return unlessTransient(err)
+	})
+	if err != nil {
+		return err
+	}
+	if err := m.save(func(st *state) { st.Joining, st.Lineage = false, lineage }); err != nil {
+		return err
+	}
+	return m.rememberPeers()
+}
+
+// tend looks after a started member. It returns why the server must stop, or ctx's cause.
+func (m *member) tend(ctx context.Context) error {
+	ctx, cancel := m.engine.within(ctx)
+	var chores sync.WaitGroup
+	defer chores.Wait()
+	defer cancel()
+	chores.Go(func() { m.evictLearners(ctx) })
+	chores.Go(func() {
+		for pause(ctx, maintainEvery) {
+			m.maintain(ctx)
+		}
+	})
+	for pause(ctx, surveyEvery) {
+		members := m.survey(ctx)
+		m.surveyed.Store(&members)
+		for _, other := range members {
+			if other.lineage.supersedes(m.state.Lineage) {
+				return m.retire(m.superseded(other.lineage))
+			}
+		}
+		if err := m.rememberPeers(); err != nil {
+			m.log.Warn("Cannot record the other etcd members", "error", err)
+		}
+	}
+	return m.explain(context.Cause(ctx))
+}
+
+func (m *member) rememberPeers() error {
+	var peers []string
+	for _, other := range m.engine.Server.Cluster().Members() {
+		if other.ID != m.engine.Server.MemberID() {
+			peers = append(peers, other.ClientURLs...)
+		}
+	}
+	slices.Sort(peers)
+	_, err := os.Stat(PeersMarker(m.dir))
+	switch missing := errors.Is(err, fs.ErrNotExist); {
+	case missing && len(peers) > 0:
+		err = atomicfile.Write(PeersMarker(m.dir), nil, 0o600)
+	case missing:
+		err = nil
+	case len(peers) == 0 && m.engine.Server.Cluster().Member(m.engine.Server.MemberID()) != nil:
+		err = os.Remove(PeersMarker(m.dir))
+	}
+	return errors.Join(err, m.save(func(st *state) { st.Peers = peers }))
+}
+
+// explain adds the cure to the reason for which etcd ended.
+func (m *member) explain(err error) error {
+	switch {
+	case errors.Is(err, errRemoved) && m.state.Joining:
+		return fmt.Errorf("the cluster gave up on this server before it had caught up; check that the other servers can reach %s, and start it again", m.peerURL())
+	case errors.Is(err, errRemoved):
+		return m.retire(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
+	case errors.Is(err, errFatal):
+		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageCure(m.dir))
+	}
+	return err
+}
+
+// retire keeps this data from serving again, even at a time when no peer is there to object.
+func (m *member) retire(why error) error {
+	return errors.Join(why, m.save(func(st *state) { st.Retired = why.Error() }))
+}

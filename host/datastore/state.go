@@ -1,0 +1,76 @@
+package datastore
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"go.etcd.io/etcd/server/v3/storage/wal"
+
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/etcdfile"
+)
+
+// state is what a member must know before etcd runs. It lies in etcd's data
+// directory, so that it is moved, kept and deleted with the data it describes.
+type state struct {
+	PeerURL string `json:"peerURL"`
+	// Joining holds from before the member is added until it is known to vote.
+	Joining bool    `json:"joining,omitempty"`
+	Lineage Lineage `json:"lineage,omitzero"`
+	// Peers are the client URLs of the other members when last seen.
+	Peers []string `json:"peers,omitempty"`
+	// Retired, if not empty, says why this data must not serve again.
+	Retired string `json:"retired,omitempty"`
+}
+
+const stateFile = "postern.json"
+
+func readState(etcdDir string) (state, error) {
+	var st state
+	path := filepath.Join(etcdDir, stateFile)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return st, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(text, &st)
+	}
+	if err != nil {
+		return state{}, fmt.Errorf("read %s: %w; delete that file, and the next start writes it anew", path, err)
+	}
+	return st, nil
+}
+
+func (st state) write(etcdDir string) error {
+	text, err := json.Marshal(st)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(filepath.Join(etcdDir, stateFile), text, 0o600)
+}
+
+// HasData reports whether etcd has ever run in etcdDir.
+func HasData(etcdDir string) bool { return wal.Exist(etcdfile.WALPath(etcdDir)) }
+
+// PeersMarker exists while this server shares its cluster with others. It lies
+// outside server/db, to tell a server that lost its data from a first one.
+func PeersMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "etcd-has-peers") }
+
+// OldDir returns an unused name under which former data can be kept, and the time in it.
+func OldDir(dir datadir.Dir) (path string, stamp int64) {
+	for stamp = time.Now().Unix(); ; stamp++ {
+		path = OldDirAt(dir, stamp)
+		if _, err := os.Lstat(path); err != nil {
+			return path, stamp
+		}
+	}
+}
+
+// OldDirAt is the name of the data that was set aside at stamp.
+func OldDirAt(dir datadir.Dir, stamp int64) string { return fmt.Sprintf("%s-old-%d", dir.Etcd(), stamp) }

@@ -1,0 +1,203 @@
+//go:build linux
+
+package datastore_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/postern-project/postern/host/bootstrap"
+	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/datastore/storetest"
+	"github.com/postern-project/postern/host/etcdfile"
+	"github.com/postern-project/postern/host/pki"
+)
+
+func must(t *testing.T, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// etcd's flag parser writes to globals, so these tests cannot run in parallel.
+
+func TestRestartKeepsDataAndKeys(t *testing.T) {
+	s := storetest.Started(t, "one")
+	s.Put(t, "k", "v")
+	first := s.Identity
+	if stored := s.Get(t, bootstrap.Key); stored == "" || strings.Contains(stored, first.Secrets.Agent) {
+		t.Fatalf("the datastore holds %q, want sealed keys", stored)
+	}
+	s.Stop(t)
+	args := s.Args
+	restart := func(t *testing.T) {
+		s.Args = args
+		s.MustStart(t)
+		defer s.Stop(t)
+		if s.Get(t, "k") != "v" || !s.Identity.Bundle.Equal(first.Bundle) || s.Identity.Secrets != first.Secrets {
+			t.Fatal("the data, the keys or the tokens changed")
+		}
+	}
+	refused := func(t *testing.T, arg string, texts ...string) {
+		s.Args = append(args[:len(args):len(args)], arg)
+		storetest.Refused(t, s.Start(t), texts...)
+	}
+	t.Run("after starts that were refused", func(t *testing.T) {
+		refused(t, "--token=another", "token differs", s.Dir.TokenFile())
+		refused(t, "--token=K10"+strings.Repeat("0", 64)+"::server:"+storetest.Token, "another cluster")
+		refused(t, "--etcd-arg=initial-advertise-peer-urls=https://127.0.0.9:2380", "address has changed", "--cluster-reset")
+		refused(t, "--datastore-endpoint=http://127.0.0.1:1", "left behind")
+		restart(t)
+	})
+	t.Run("lost keys come back from the datastore", func(t *testing.T) {
+		must(t, os.RemoveAll(s.Dir.TLS()), os.Remove(s.Dir.TokenFile()), os.Remove(s.Dir.AgentTokenFile()))
+		refused(t, "--token=another", "does not decrypt")
+		restart(t)
+	})
+	t.Run("foreign keys never replace the stored ones", func(t *testing.T) {
+		foreign, err := pki.NewBundle()
+		must(t, err, foreign.Write(s.Dir.TLS()))
+		refused(t, "--debug=false", "not those in the datastore")
+		must(t, os.RemoveAll(s.Dir.TLS()))
+		restart(t)
+	})
+	t.Run("damaged data is explained and left alone", func(t *testing.T) {
+		database, garbage := etcdfile.DatabasePath(s.Dir.Etcd()), bytes.Repeat([]byte("x"), 1<<15)
+		must(t, os.WriteFile(database, garbage, 0o600))
+		refused(t, "--debug=false", "damaged", "--cluster-reset-restore-path")
+		if now, _ := os.ReadFile(database); !bytes.Equal(now, garbage) {
+			t.Fatal("the start changed the database")
+		}
+		must(t, os.RemoveAll(etcdfile.WALPath(s.Dir.Etcd())))
+		refused(t, "--debug=false", "damaged", "is missing")
+	})
+	t.Run("a server that had peers does not start empty", func(t *testing.T) {
+		must(t, os.RemoveAll(s.Dir.DB()), os.WriteFile(datastore.PeersMarker(s.Dir), nil, 0o600))
+		refused(t, "--debug=false", "set server")
+	})
+}
+
+func TestDamagedLogIsAnErrorNotAnExit(t *testing.T) {
+	s := storetest.Started(t, "one")
+	s.Stop(t)
+	logs, err := filepath.Glob(filepath.Join(etcdfile.WALPath(s.Dir.Etcd()), "*.wal"))
+	must(t, err)
+	log, err := os.OpenFile(logs[0], os.O_WRONLY, 0)
+	must(t, err)
+	_, err = log.WriteAt(bytes.Repeat([]byte("x"), 64), 1000)
+	must(t, err, log.Close())
+	storetest.Refused(t, s.Start(t), "--cluster-reset-restore-path")
+}
+
+func TestEtcdArgsThatRiskTheDataAreRefused(t *testing.T) {
+	s := storetest.New(t, "one")
+	args := s.Args
+	for arg, want := range map[string]string{
+		"force-new-cluster":                        "Postern manages",
+		"data_dir=/elsewhere":                      "Postern manages",
+		"client-cert-auth=false":                   "Postern manages",
+		"listen-client-urls=http://127.0.0.1:2379": "use https",
+		"quota-backend-bytes=lots":                 "quota-backend-bytes",
+		"experimental-anything=1":                  "no such flag",
+	} {
+		s.Args = append(args[:len(args):len(args)], "--etcd-arg="+arg)
+		storetest.Refused(t, s.Start(t), want)
+	}
+}
+
+func TestFullDatabaseRecoversByItself(t *testing.T) {
+	s := storetest.Started(t, "one", "--etcd-arg=quota-backend-bytes=4000000")
+	value := strings.Repeat("x", 200_000)
+	fill := func() {
+		for {
+			if _, err := s.Client().Put(t.Context(), "k", value); errors.Is(err, rpctypes.ErrNoSpace) {
+				return
+			} else if err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+	fill()
+	for ctx, _ := within(t); ; <-time.After(50 * time.Millisecond) {
+		_, err := s.Client().Put(ctx, "after", "v")
+		if !errors.Is(err, rpctypes.ErrNoSpace) {
+			must(t, err)
+			break
+		}
+	}
+	// The same when the server restarts with the alarm raised.
+	fill()
+	s.Stop(t)
+	s.MustStart(t)
+	if s.Put(t, "again", "v"); s.Get(t, "k") != value || s.Get(t, "after") != "v" {
+		t.Fatal("freeing space lost data")
+	}
+}
+
+func within(t *testing.T) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	t.Cleanup(cancel)
+	return ctx, cancel
+}
+
+// One member serves as the external etcd of two more servers.
+func TestServersOnAnExternalEtcdShareKeysAndOneLeader(t *testing.T) {
+	etcd := storetest.Started(t, "etcd")
+	_, err := etcd.Client().Delete(t.Context(), bootstrap.Key)
+	must(t, err)
+	access := etcd.Access()
+	external := []string{"--datastore-endpoint=" + access.Endpoints[0], "--datastore-cafile=" + access.CAFile,
+		"--datastore-certfile=" + access.CertFile, "--datastore-keyfile=" + access.KeyFile}
+	a, b := storetest.Started(t, "a", external...), storetest.Started(t, "b", external...)
+	if !a.Identity.Bundle.Equal(b.Identity.Bundle) || a.Identity.Secrets != b.Identity.Secrets || a.Identity.Bundle.Equal(etcd.Identity.Bundle) {
+		t.Fatal("the second server did not take the first one's keys and tokens")
+	}
+	storetest.Refused(t, storetest.New(t, "c", append(external, "--token=another")...).Start(t), "does not decrypt")
+	storetest.Refused(t, storetest.New(t, "c", append(external, "--datastore-cafile="+filepath.Join(a.Dir.TLS(), pki.ServerCAFile))...).Start(t), "check datastore-cafile")
+	if _, err := a.Members(t.Context()); !errors.Is(err, datastore.ErrExternal) {
+		t.Fatalf("members of an external etcd: %v", err)
+	}
+
+	events := make(chan string, 4)
+	lead := func(s *storetest.Server, name string) context.CancelFunc {
+		ctx, resign := within(t)
+		go s.Lead(ctx, func(term context.Context) {
+			events <- name + " leads"
+			<-term.Done()
+			events <- name + " stops"
+		})
+		return resign
+	}
+	expect := func(want string) {
+		if got := <-events; got != want {
+			t.Fatalf("%s, want %s", got, want)
+		}
+	}
+	resignA := lead(a, "a")
+	expect("a leads")
+	resignB := lead(b, "b")
+	for ctx, _ := within(t); ; <-time.After(10 * time.Millisecond) {
+		resp, err := etcd.Client().Get(ctx, "/postern/leader/b")
+		if must(t, err); len(resp.Kvs) > 0 {
+			break
+		}
+	}
+	resignA()
+	expect("a stops")
+	expect("b leads")
+	resignB()
+	expect("b stops")
+
+	b.Stop(t)
+	b.Args = b.Args[:len(b.Args)-len(external)]
+	storetest.Refused(t, b.Start(t), "last ran with datastore-endpoint")
+}

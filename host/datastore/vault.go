@@ -1,0 +1,120 @@
+package datastore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/postern-project/postern/host/bootstrap"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/etcdfile"
+)
+
+// NewVault opens the datastore as far as is possible without CA keys. It
+// refuses each state of the data directory in which a start would serve an
+// empty cluster in the place of an existing one.
+func NewVault(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (bootstrap.Vault, error) {
+	hasData := HasData(dir.Etcd())
+	if len(cfg.DatastoreEndpoint) > 0 {
+		if hasData {
+			return nil, fmt.Errorf("datastore-endpoint is set, but %s holds an embedded etcd's data, which would be left behind; "+
+				"remove the key, or move the data to that etcd with a snapshot and then move the directory away", dir.Etcd())
+		}
+		return externalVault{cfg: cfg, log: log}, nil
+	}
+	st, err := readState(dir.Etcd())
+	if err != nil {
+		return nil, err
+	}
+	database := etcdfile.DatabasePath(dir.Etcd())
+	switch {
+	case hasData && !st.Joining:
+		if _, err := etcdfile.ReadHead(database); err != nil && (st.Lineage.ID != "" || !errors.Is(err, fs.ErrNotExist)) {
+			return nil, damaged(dir, fmt.Errorf("%s: %w", database, err))
+		}
+	case !hasData && !st.Joining && st.Lineage.ID != "":
+		return nil, damaged(dir, fmt.Errorf("the log in %s is missing", etcdfile.WALPath(dir.Etcd())))
+	case !hasData && cfg.Server == "":
+		if _, err := os.Stat(PeersMarker(dir)); err == nil || st.Joining {
+			return nil, fmt.Errorf("this server belonged to a cluster of several, and has no data in %s; set server to one of the others to rejoin, "+
+				"or restore a snapshot with --cluster-reset; to start an empty cluster, delete %s", dir.Etcd(), dir.Server())
+		}
+		if _, err := os.Stat(externalMarker(dir)); err == nil {
+			return nil, fmt.Errorf("this server last ran with datastore-endpoint, and would now start an empty cluster; "+
+				"set the key again, or restore a snapshot of that etcd with --cluster-reset; to start an empty cluster, delete %s", dir.Server())
+		}
+	}
+	return embeddedVault{dir: dir, hasData: hasData, joining: !hasData && cfg.Server != ""}, nil
+}
+
+func damaged(dir datadir.Dir, cause error) error {
+	return fmt.Errorf("etcd's data is damaged: %w; %s", cause, damageCure(dir))
+}
+
+func damageCure(dir datadir.Dir) string {
+	return fmt.Sprintf("if other servers run, move %s away and start with server set, to rejoin; "+
+		"otherwise restore a snapshot with --cluster-reset --cluster-reset-restore-path", dir.Etcd())
+}
+
+type embeddedVault struct {
+	dir              datadir.Dir
+	hasData, joining bool
+}
+
+func (v embeddedVault) Joining() bool { return v.joining }
+
+func (v embeddedVault) Sealed(context.Context) ([]byte, error) {
+	if !v.hasData {
+		return nil, nil
+	}
+	sealed, err := etcdfile.Get(etcdfile.DatabasePath(v.dir.Etcd()), bootstrap.Key)
+	if err == nil && sealed == nil {
+		err = errors.New("it holds no CA keys, and those on disk are incomplete")
+	}
+	if err != nil {
+		return nil, damaged(v.dir, err)
+	}
+	return sealed, nil
+}
+
+// Propose has no rival to fear: the keys go to disk first, and into etcd once it runs.
+func (embeddedVault) Propose(_ context.Context, sealed []byte) ([]byte, error) { return sealed, nil }
+
+type externalVault struct {
+	cfg *config.Config
+	log *slog.Logger
+}
+
+func (externalVault) Joining() bool { return false }
+
+func (v externalVault) Sealed(ctx context.Context) ([]byte, error) {
+	return v.with(ctx, func(ctx context.Context, kv clientv3.KV) ([]byte, error) { return bootstrap.Stored(ctx, kv) })
+}
+
+func (v externalVault) Propose(ctx context.Context, sealed []byte) ([]byte, error) {
+	return v.with(ctx, func(ctx context.Context, kv clientv3.KV) ([]byte, error) { return bootstrap.Propose(ctx, kv, sealed) })
+}
+
+func (v externalVault) with(ctx context.Context, use func(context.Context, clientv3.KV) ([]byte, error)) ([]byte, error) {
+	client, err := externalClient(v.cfg)
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	if err := awaitExternal(ctx, client, v.log); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, slowRequest)
+	defer cancel()
+	sealed, err := use(ctx, client)
+	if err != nil {
+		return nil, fmt.Errorf("datastore-endpoint: %w", err)
+	}
+	return sealed, nil
+}
