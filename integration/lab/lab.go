@@ -25,6 +25,7 @@ type Lab struct {
 	hosts []*Host
 	next  byte // the last number in the next host's addresses
 	logs  []string
+	names map[string][]netip.Addr // nil until the name server runs
 }
 
 // Blackhole is an address at which a dial from any host hangs. Other unknown addresses are unreachable.

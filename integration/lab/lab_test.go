@@ -20,7 +20,7 @@ import (
 	"github.com/postern-project/postern/integration/lab"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { lab.Main(m, lab.NodeTools) }
 
 // echoHost adds a host that sends back what arrives at port 7.
 func echoHost(t *testing.T, l *lab.Lab, name string) *lab.Host {
@@ -195,5 +195,31 @@ func TestRestartBeginsANewLog(t *testing.T) {
 	}
 	if code := p.Stop(t); code != 3 {
 		t.Errorf("exit status %d, want 3", code)
+	}
+}
+
+func TestHostsResolveOnlyTheLabsNames(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	a := l.Host(t, "a")
+	l.Resolve(t, "outside.example", l.Hub.IP)
+	if got := a.Run(t, "getent", "ahostsv4", "outside.example").OK(t); !strings.HasPrefix(got, l.Hub.IP.String()) {
+		t.Errorf("resolved to %q", got)
+	}
+	a.Run(t, "getent", "ahostsv4", "other.example").Fails(t)
+}
+
+func TestNodeHostRunsContainersAndSparesTheMachine(t *testing.T) {
+	t.Parallel()
+	h := lab.New(t).NodeHost(t, "node")
+	h.Run(t, "sh", "-c", ": >> /proc/sys/vm/swappiness").Fails(t, "Read-only")
+	h.Run(t, "iptables", "-t", "nat", "-A", "POSTROUTING", "-m", "comment", "--comment", "probe", "-j", "MASQUERADE").OK(t)
+	for range 2 {
+		h.Start(t, "containerd").WaitLog(t, "successfully booted")
+		h.Run(t, "sh", "-ec", `for image in "$0"/agent/images/*; do ctr images import "$image"; done`, h.DataDir).OK(t)
+		if got := h.Run(t, "ctr", "run", "--rm", "registry.k8s.io/coredns/coredns:v1.12.1", "dns", "/coredns", "-version").OK(t); !strings.Contains(got, "CoreDNS") {
+			t.Errorf("the container printed %q", got)
+		}
+		h.Reboot(t)
 	}
 }
