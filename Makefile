@@ -1,0 +1,83 @@
+# `make help` lists the targets.
+
+export GOTOOLCHAIN := go1.27.3
+export CGO_ENABLED := 0
+export GOFLAGS := -buildvcs=false -trimpath
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+LDFLAGS = -s -w -X github.com/postern-project/postern/host/version.Version=$(VERSION)
+
+# Downloads and tools are kept here. The lab reads the same variable.
+LAB_CACHE ?= .cache
+export LAB_CACHE
+
+KUBE_PROGRAMS := kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl
+KUBE_FROM ?= $(if $(shell command -v micromamba),conda,go)
+KUBE_CONDA_VERSION := 1.34.3
+KUBE_GO_VERSION = $(shell awk '$$1 == "k8s.io/kubernetes" { print $$2 }' cmd/kube/go.mod)
+# KUBE_BIN_DIR points the lab at other Kubernetes programs than those in bin.
+LAB_KUBE := $(if $(KUBE_BIN_DIR),,bin/kubectl)
+
+LINT_VERSION := v2.15.0
+LINT := $(LAB_CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
+
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+.PHONY: build kube kube-conda kube-go run test test-unit test-integration lint clean help
+
+build: ## Build bin/postern
+	go build -ldflags '$(LDFLAGS)' -o bin/postern ./cmd/postern
+
+kube: kube-$(KUBE_FROM) ## Put the Kubernetes programs in bin: from conda-forge if micromamba is on PATH, else or with KUBE_FROM=go from source
+
+bin/kubectl:
+	@$(MAKE) --no-print-directory kube
+
+KUBE_CONDA := $(LAB_CACHE)/kubernetes-$(KUBE_CONDA_VERSION)
+
+$(KUBE_CONDA)/.complete:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$$(realpath -m $(@D))" --channel conda-forge \
+		$(foreach part,server node client,kubernetes-$(part)=$(KUBE_CONDA_VERSION))
+	touch $@
+
+kube-conda: $(KUBE_CONDA)/.complete
+	mkdir -p bin
+	rm -f bin/kube $(KUBE_PROGRAMS:%=bin/%)
+	cp $(KUBE_PROGRAMS:%=$(KUBE_CONDA)/bin/%) bin/
+
+kube-go: stamp = -X k8s.io/component-base/version.git
+kube-go:
+	@echo "Building Kubernetes $(KUBE_GO_VERSION). The first time, this takes about ten minutes on two cores."
+	go build -C cmd/kube -o ../../bin/kube -ldflags \
+		'-s -w $(stamp)Version=$(KUBE_GO_VERSION) $(stamp)Major=1 $(stamp)Minor=$(word 2,$(subst ., ,$(KUBE_GO_VERSION)))' .
+	for program in $(KUBE_PROGRAMS); do ln -sf kube bin/$$program; done
+
+kube-%:
+	$(error KUBE_FROM is "$*"; it must be conda or go)
+
+run: build $(LAB_KUBE) ## Start a cluster in the lab and show kubectl reaching a cut-off pod; ONCE=1 exits after the tour
+	go build -o $(LAB_CACHE)/tour ./integration/tour
+	@LAB_POSTERN=bin/postern exec $(LAB_CACHE)/tour $(if $(filter-out 0,$(ONCE)),-once)
+
+test: test-unit test-integration ## Run every test
+
+test-unit: ## Run the unit tests, with the race detector
+	CGO_ENABLED=1 go test -race $(TESTFLAGS) $$(go list ./... | grep -v /integration/)
+
+# The results are never cached, since go cannot see that they depend on the built postern.
+test-integration: $(LAB_KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
+	go test -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
+
+$(LINT):
+	GOBIN="$$(realpath -m $(@D))" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+lint: $(LINT) ## Check formatting, go.mod and the linters' findings
+	go mod tidy -diff
+	$(LINT) run ./...
+
+clean: ## Remove bin, dist and .cache
+	rm -rf bin dist .cache
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
