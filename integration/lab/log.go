@@ -18,6 +18,9 @@ type Log struct {
 	done   <-chan struct{} // closed once the process has ended
 }
 
+// Path is the file that holds the whole log.
+func (l Log) Path() string { return l.path }
+
 // FromNow returns the log without what it holds so far.
 func (l Log) FromNow() Log {
 	l.offset += int64(len(l.String()))

@@ -54,20 +54,32 @@ func Conda(spec, program string) *Need {
 // Path returns what was obtained.
 func (n *Need) Path(t T) string {
 	t.Helper()
-	outcome, detail, _ := strings.Cut(os.Getenv(n.variable()), ":")
-	switch {
-	case outcome == "":
-		t.Fatalf("pass the need %q to lab.Main in TestMain", n.name)
-	case outcome == "failed" && n.optional:
-		Skip(t, fmt.Sprintf("cannot get %s: %s", n.name, detail))
-	case outcome == "failed":
-		t.Fatalf("cannot get %s: %s", n.name, detail)
+	path, err := n.outcome()
+	if err != nil && n.optional && !errors.Is(err, errNotDeclared) {
+		Skip(t, fmt.Sprintf("cannot get %s: %v", n.name, err))
 	}
-	return detail
+	must(t, "cannot get "+n.name, err)
+	return path
 }
 
-// Obtained reports whether [Need.Path] would succeed.
-func (n *Need) Obtained() bool { return strings.HasPrefix(os.Getenv(n.variable()), "ok:") }
+// Err says why the need could not be obtained, or is nil.
+func (n *Need) Err() error {
+	_, err := n.outcome()
+	return err
+}
+
+var errNotDeclared = errors.New("it was not passed to lab.Main in TestMain")
+
+func (n *Need) outcome() (string, error) {
+	switch outcome, detail, _ := strings.Cut(os.Getenv(n.variable()), ":"); outcome {
+	case "ok":
+		return detail, nil
+	case "failed":
+		return "", errors.New(detail)
+	default:
+		return "", errNotDeclared
+	}
+}
 
 // obtain returns the environment entry that carries the outcome into the sandbox.
 func (n *Need) obtain(scratch string) string {

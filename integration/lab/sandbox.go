@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
-	"path/filepath"
 	"runtime"
 	"strconv"
 	"syscall"
@@ -52,21 +51,14 @@ func dispatch(run func() int, needs []*Need) int {
 	return code
 }
 
-// scratch is a directory with a short path, for sockets' sake, that goes when the sandbox does.
-func scratch() string { return os.Getenv(envScratch) }
-
 func runSandbox(needs []*Need) (code int, err error) {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
-	dir, err := os.MkdirTemp("", "postern-lab")
+	dir, remove, err := makeScratch()
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = errors.Join(err, removeCgroups(filepath.Base(dir)+"-*"), os.RemoveAll(dir)) }()
-	// Tests of file permissions run programs as another user.
-	if err := os.Chmod(dir, 0o755); err != nil {
-		return 0, err
-	}
+	defer func() { err = errors.Join(err, remove()) }()
 
 	root := os.Geteuid() == 0
 	cmd := selfCommand(os.Args[1:]...)
