@@ -6,6 +6,7 @@ export GOFLAGS := -buildvcs=false -trimpath
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 LDFLAGS = -s -w -X github.com/postern-project/postern/host/version.Version=$(VERSION)
+PREFIX ?= /usr/local
 
 # Downloads and tools are kept here. The lab reads the same variable.
 LAB_CACHE ?= .cache
@@ -15,18 +16,24 @@ KUBE_PROGRAMS := kube-apiserver kube-controller-manager kube-scheduler kubelet k
 KUBE_FROM ?= $(if $(shell command -v micromamba),conda,go)
 KUBE_CONDA_VERSION := 1.34.3
 KUBE_GO_VERSION = $(shell awk '$$1 == "k8s.io/kubernetes" { print $$2 }' cmd/kube/go.mod)
-# KUBE_BIN_DIR points the lab at other Kubernetes programs than those in bin.
-LAB_KUBE := $(if $(KUBE_BIN_DIR),,bin/kubectl)
+# KUBE_BIN_DIR names other Kubernetes programs to run, test and package than those in bin.
+KUBE := $(if $(KUBE_BIN_DIR),,bin/kubectl)
 
 LINT_VERSION := v2.15.0
 LINT := $(LAB_CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build kube kube-conda kube-go run test test-unit test-integration lint clean help
+.PHONY: build kube kube-conda kube-go run test test-unit test-integration lint check-darwin install dist clean help
+
+BUILD = go build -ldflags '$(LDFLAGS)' -o bin/postern ./cmd/postern
 
 build: ## Build bin/postern
-	go build -ldflags '$(LDFLAGS)' -o bin/postern ./cmd/postern
+	$(BUILD)
+
+# Lets `sudo make install` follow `make` although root has no go on its PATH.
+bin/postern: go.mod $(shell find cmd/postern host modules sdk -type f)
+	$(BUILD)
 
 kube: kube-$(KUBE_FROM) ## Put the Kubernetes programs in bin: from conda-forge if micromamba is on PATH, else or with KUBE_FROM=go from source
 
@@ -56,7 +63,7 @@ kube-go:
 kube-%:
 	$(error KUBE_FROM is "$*"; it must be conda or go)
 
-run: build $(LAB_KUBE) ## Start a cluster in the lab and show kubectl reaching a cut-off pod; ONCE=1 exits after the tour
+run: build $(KUBE) ## Start a cluster in the lab and show kubectl reaching a cut-off pod; ONCE=1 exits after the tour
 	go build -o $(LAB_CACHE)/tour ./integration/tour
 	@LAB_POSTERN=bin/postern exec $(LAB_CACHE)/tour $(if $(filter-out 0,$(ONCE)),-once)
 
@@ -66,7 +73,7 @@ test-unit: ## Run the unit tests, with the race detector
 	CGO_ENABLED=1 go test -race $(TESTFLAGS) $$(go list ./... | grep -v /integration/)
 
 # The results are never cached, since go cannot see that they depend on the built postern.
-test-integration: $(LAB_KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
+test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
 	go test -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
 
 $(LINT):
@@ -75,6 +82,15 @@ $(LINT):
 lint: $(LINT) ## Check formatting, go.mod and the linters' findings
 	go mod tidy -diff
 	$(LINT) run ./...
+
+check-darwin:
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/postern
+
+install: bin/postern $(KUBE) ## Install postern, the Kubernetes programs and the systemd units under PREFIX (/usr/local)
+	PREFIX="$(PREFIX)" DESTDIR="$(DESTDIR)" .ci/package install
+
+dist: build $(KUBE) ## Write release archives and their checksums to dist
+	VERSION="$(VERSION)" .ci/package dist
 
 clean: ## Remove bin, dist and .cache
 	rm -rf bin dist .cache
