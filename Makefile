@@ -67,6 +67,28 @@ run: build $(KUBE) ## Start a cluster in the lab and show kubectl reaching a cut
 	go build -o $(LAB_CACHE)/tour ./integration/tour
 	@LAB_POSTERN=bin/postern exec $(LAB_CACHE)/tour $(if $(filter-out 0,$(ONCE)),-once)
 
+.PHONY: modules check-modules plugins
+
+WASM_BUILD := GOOS=wasip1 GOARCH=wasm GOWASM= GOEXPERIMENT= go build -buildmode=c-shared -ldflags='-s -w -buildid='
+MODES := disabled agent pod cluster
+fresh-module = $(WASM_BUILD) -o $(LAB_CACHE)/modules/$$mode.wasm ./modules/$$mode
+same-module = gzip -dc modules/compiled/$$mode.wasm.gz | cmp -s - $(LAB_CACHE)/modules/$$mode.wasm
+
+modules: ## Compile the built-in policies into modules/compiled; run it after any change to modules or sdk
+	for mode in $(MODES); do $(fresh-module) || exit; \
+		$(same-module) || gzip -9n <$(LAB_CACHE)/modules/$$mode.wasm >modules/compiled/$$mode.wasm.gz || exit; done
+
+check-modules: ## Check that the compiled built-in policies match their source
+	@for mode in $(MODES); do $(fresh-module) || exit; \
+		$(same-module) || { echo "modules/compiled/$$mode.wasm.gz does not match its source; run make modules"; exit 1; }; done
+
+CLANG ?= clang
+
+plugins: ## Compile the example policies into plugins/*.wasm; the one in C needs clang and wasm-ld
+	for name in $(patsubst plugins/%/main.go,%,$(wildcard plugins/*/main.go)); do $(WASM_BUILD) -o plugins/$$name.wasm ./plugins/$$name || exit; done
+	@if command -v $(CLANG) >/dev/null; then $(MAKE) --no-print-directory -C plugins/port-guard CLANG=$(CLANG) OUT=../port-guard.wasm; \
+		else echo "Left out port-guard, which is in C: install clang and lld to build it."; fi
+
 test: test-unit test-integration ## Run every test
 
 test-unit: ## Run the unit tests, with the race detector

@@ -1,6 +1,9 @@
 package sdk
 
-import "strconv"
+import (
+	"strconv"
+	"strings"
+)
 
 // Decision is a policy's answer. Make one with [Pass], [Direct], [Deny],
 // [Unavailable], [Tunnel] or [TunnelAny]. The zero value passes.
@@ -83,6 +86,14 @@ func TunnelAny(selector, reason string) Decision {
 func (d Decision) OrDirect() Decision {
 	d.Fallback = true
 	return d
+}
+
+// Matches reports whether d is the decision want, with want's reason somewhere
+// in its own. Tests compare decisions this way.
+func (d Decision) Matches(want Decision) bool {
+	reasonFits := strings.Contains(d.Reason, want.Reason)
+	d.Reason = want.Reason
+	return reasonFits && d == want
 }
 
 // String describes the decision in one line.

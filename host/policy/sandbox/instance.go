@@ -81,7 +81,7 @@ func (in *instance) configure(settings []byte) error {
 	configure := in.guest.ExportedFunction(exportConfigure)
 	if configure == nil {
 		if string(settings) != "{}" {
-			return errors.New("it takes no settings; remove them")
+			return fmt.Errorf("%w: this policy takes no settings", ErrSettings)
 		}
 		return nil
 	}
@@ -93,7 +93,7 @@ func (in *instance) configure(settings []byte) error {
 	for records.Next() {
 		switch {
 		case records.Tag == wire.TagRefusal:
-			return fmt.Errorf("it refuses its settings: %s", plaintext.Line(records.Value, maxRefusal))
+			return fmt.Errorf("%w: %s", ErrSettings, plaintext.Line(records.Value, maxRefusal))
 		case !records.Tag.Optional():
 			return fmt.Errorf("it answered its settings with record %d, which is unknown to this version", records.Tag)
 		}

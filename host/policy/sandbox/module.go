@@ -19,8 +19,12 @@ import (
 	"github.com/postern-project/postern/host/policy/meter"
 )
 
-// ErrClosed is returned by a module that has been closed.
-var ErrClosed = errors.New("it has been unloaded")
+var (
+	// ErrClosed is returned by a module that has been closed.
+	ErrClosed = errors.New("it has been unloaded")
+	// ErrSettings is followed by the module's own words.
+	ErrSettings = errors.New("it refuses its settings")
+)
 
 // Options are the terms that a module runs on.
 type Options struct {

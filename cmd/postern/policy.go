@@ -1,0 +1,114 @@
+package main
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postern-project/postern/host/policy"
+	"github.com/postern-project/postern/host/policy/sandbox"
+	"github.com/postern-project/postern/host/policy/scaffold"
+)
+
+func init() { register(policyCommand) }
+
+func policyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "policy",
+		Short: "Write, test and list the WASM policies that route connections",
+		Long: `A policy is a WASM module in the server's plugins-dir. It sees each connection that
+the API server opens, and may deny it, choose its route, or pass it to the next module.`,
+		Example: `  postern policy new no-ssh
+  postern policy test no-ssh.wasm cases.yaml
+  postern policy ls`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	addClientFlags(cmd)
+	cmd.AddCommand(policyNewCommand(), policyTestCommand(), policyInspectCommand(), policyListCommand())
+	return cmd
+}
+
+// policyArgs is cobra.RangeArgs with an error that shows the usage.
+func policyArgs(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return fmt.Errorf("wrong number of arguments; usage: %s", cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+func policyNewCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "new NAME",
+		Short: "Write a policy project in the new folder NAME",
+		Long: `Write a Go project with a working policy, its tests and a copy of the SDK. It builds
+with Go 1.24 or later, without a network. NAME may be a path; its last part names the policy.`,
+		Example: "  postern policy new no-ssh",
+		Args:    policyArgs(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			name, err := scaffold.Write(args[0])
+			if err != nil {
+				return err
+			}
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), `Wrote the policy %[1]s. In its folder, edit main.go and run:
+
+  go test .
+  %[2]s -o %[1]s.wasm .
+  postern policy test %[1]s.wasm cases.yaml
+
+Then copy %[1]s.wasm into the server's plugins-dir.
+`, name, sandbox.BuildCommand)
+			return err
+		},
+	}
+}
+
+func policyListCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "Show the running server's chain of policies, with their states and counts",
+		Long: `Show each module in the order in which it is asked. TUNNEL includes tunnel-any.
+For a module in monitor mode, the counts are what it would have done.
+
+States: active; stale (a change was refused, and the former version runs); failed (it
+cannot run, so its on-failure applies); rejected (a bad new file, which takes no part).`,
+		Example: `  postern policy ls
+  postern policy ls -o json`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			statuses, err := callServer[[]policy.Status](cmd, policy.StatusPath, struct{}{})
+			if err != nil {
+				return err
+			}
+			rows := make([][]string, len(statuses))
+			for i, s := range statuses {
+				rows[i] = policyRow(s)
+			}
+			header := []string{"NAME", "STATE", "MODE", "ON-FAILURE", "SHA256", "PASS", "DIRECT", "TUNNEL", "DENY", "UNAVAILABLE", "FAILED", "MEAN", "PROBLEM"}
+			return printList(cmd, statuses, header, rows)
+		},
+	}
+	addOutputFlag(cmd)
+	return cmd
+}
+
+func policyRow(s policy.Status) []string {
+	row := []string{s.Name, string(s.State), string(s.Mode), string(s.OnFailure), s.SHA256[:min(len(s.SHA256), 12)]}
+	a := s.Answers
+	for _, n := range []uint64{a["pass"], a["direct"], a["tunnel"] + a["tunnel-any"], a["deny"], a["unavailable"], s.Failures} {
+		row = append(row, strconv.FormatUint(n, 10))
+	}
+	mean, problem := "", s.Problem
+	if calls := s.Calls(); calls > 0 {
+		mean = time.Duration(s.BusySeconds / float64(calls) * float64(time.Second)).Round(100 * time.Nanosecond).String()
+	}
+	if last := s.LastFailure; problem == "" && last != nil && last.Time.After(s.Loaded) {
+		problem = fmt.Sprintf("%s ago %s", time.Since(last.Time).Round(time.Second), last.Cause)
+	}
+	return append(row, mean, problem)
+}
