@@ -52,6 +52,12 @@ type Out struct {
 	Route Route `group:"supervisor"`
 }
 
+// Outs adds several routes.
+type Outs struct {
+	fx.Out
+	Routes []Route `group:"supervisor,flatten"`
+}
+
 type params struct {
 	fx.In
 	Options Options

@@ -1,0 +1,130 @@
+package tunnel
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorilla/websocket"
+)
+
+var errAgentStopping = errors.New("the agent is stopping")
+
+// agentSession is the agent's end of a session.
+type agentSession struct {
+	client *Client
+	link   *link
+	server ServerInfo
+	// welcome is written under both the client's settingsMu and its mu.
+	welcome welcome
+
+	listed   chan struct{} // closed at the server's first ping
+	heeded   chan struct{} // closed when the server has answered noticeDraining
+	done     chan struct{}
+	list     sync.Once
+	heed     sync.Once
+	unpinged atomic.Int32 // heartbeats since the server's last ping
+
+	// intake is held to admit a stream, so that none slips in after closing is set.
+	intake  sync.RWMutex
+	closing bool
+}
+
+func newAgentSession(c *Client, server ServerInfo) *agentSession {
+	return &agentSession{
+		client: c, server: server,
+		listed: make(chan struct{}), heeded: make(chan struct{}), done: make(chan struct{}),
+	}
+}
+
+func (as *agentSession) serve() {
+	c, began := as.client, time.Now()
+	cause := as.link.serve()
+	as.link.dropCarriers()
+	c.update(func() {
+		delete(c.sessions, as)
+		if c.flaps++; time.Since(began) > steadyAfter {
+			c.flaps = 0
+		}
+	})
+	close(as.done)
+	c.options.Log.Info("Tunnel to server closed", "server", as.server.Address, "id", as.server.ID, "cause", cause)
+}
+
+func (as *agentSession) onPing(payload string) error {
+	as.unpinged.Store(0)
+	as.link.control(websocket.PongMessage, []byte(payload))
+	as.list.Do(func() {
+		c := as.client
+		c.options.Log.Info("Tunnel to server open", "server", as.server.Address, "id", as.server.ID)
+		c.update(func() { c.sessions[as] = struct{}{} })
+		close(as.listed)
+	})
+	return nil
+}
+
+func (as *agentSession) onPong(payload string) error {
+	if payload == noticeDraining {
+		as.heed.Do(func() { close(as.heeded) })
+	}
+	return nil
+}
+
+// beat pings only if the server's pings are held up, behind an upload on a slow link for example.
+func (as *agentSession) beat() {
+	if as.unpinged.Add(1) > 1 {
+		as.link.control(websocket.PingMessage, nil)
+	}
+}
+
+// drain has the server prefer another agent of this node, and ends the session
+// once it is idle or time is up. Until shortly before, it still takes dials:
+// if there is no other agent, refusing them would help nobody.
+func (as *agentSession) drain() {
+	total := as.client.options.Drain
+	ctx, cancel := context.WithTimeout(context.Background(), total)
+	defer cancel()
+	taking, cancelTaking := context.WithTimeout(ctx, total-total/5)
+	defer cancelTaking()
+
+	as.link.control(websocket.PingMessage, []byte(noticeDraining))
+	select {
+	case <-as.heeded:
+	case <-as.done:
+	case <-time.After(goodbyeWait):
+	}
+	as.awaitIdle(taking)
+	as.intake.Lock()
+	as.closing = true
+	as.intake.Unlock()
+	as.awaitIdle(ctx)
+
+	as.link.goodbye()
+	select {
+	case <-as.done:
+	case <-time.After(goodbyeWait):
+	}
+	as.link.sever(errAgentStopping)
+}
+
+func (as *agentSession) awaitIdle(ctx context.Context) {
+	released := &as.client.released
+	for next := released.next(); as.link.streamCount() > 0; next = released.next() {
+		select {
+		case <-next:
+		case <-as.done:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (as *agentSession) carried(int, int) {}
+
+// bulk is for the server to act on, which sees the same bytes.
+func (as *agentSession) bulk(*Stream) {}
+
+func (as *agentSession) released(*Stream) { as.client.released.fire() }

@@ -1,0 +1,58 @@
+package tunnel
+
+import "time"
+
+// Limits lets a test shrink what it would otherwise have to reach or wait for. Zero keeps the default.
+type Limits struct {
+	Streams, PendingDials, PendingPerTarget, Lanes int
+	Heartbeat, DialTimeout, DialWait, Linger       time.Duration
+}
+
+func (l Limits) apply(to *limits) {
+	override(&to.streams, l.Streams)
+	override(&to.pendingDials, l.PendingDials)
+	override(&to.pendingPerTarget, l.PendingPerTarget)
+	override(&to.lanes, l.Lanes)
+	override(&to.heartbeat, l.Heartbeat)
+	override(&to.dialTimeout, l.DialTimeout)
+	override(&to.dialWait, l.DialWait)
+	override(&to.comeBack, l.DialWait)
+	override(&to.linger, l.Linger)
+}
+
+func override[T int | time.Duration](field *T, value T) {
+	if value != 0 {
+		*field = value
+	}
+}
+
+func (s *Server) SetLimits(l Limits) { l.apply(&s.limits) }
+func (c *Client) SetLimits(l Limits) { l.apply(&c.limits) }
+
+// Held counts what must return to zero once every stream has ended.
+func (s *Server) Held() (streams, lanes, windowBytes int) {
+	for _, session := range s.allSessions() {
+		windowBytes += int(session.link.grown.Load())
+	}
+	return s.streamCount(), s.lanes.count(), windowBytes
+}
+
+// Streams counts the agent's open streams.
+func (c *Client) Streams() (n int) {
+	for _, session := range c.allSessions() {
+		n += session.link.streamCount()
+	}
+	return n
+}
+
+// Buffered is what has arrived on the session and is still unread.
+func (s *Stream) Buffered() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.inbox)
+}
+
+const (
+	BulkBytes = bulkBytes
+	MaxWindow = maxWindow
+)

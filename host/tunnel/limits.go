@@ -1,0 +1,55 @@
+package tunnel
+
+import "time"
+
+// limits are per session unless they say otherwise. Only tests use other values than the defaults.
+type limits struct {
+	streams          int
+	pendingDials     int
+	pendingPerTarget int // so that one black hole cannot use up pendingDials
+	lanes            int
+	lanesPerServer   int
+	sessionsPerNode  int
+	windowBudget     int // bytes by which all windows together may exceed initialWindow
+
+	heartbeat   time.Duration // a session ends after silentBeats of these without a byte
+	dialTimeout time.Duration
+	comeBack    time.Duration // how long a lost agent is expected back
+	dialWait    time.Duration // how long one dial waits for such an agent
+	linger      time.Duration // how long an abandoned stream may make no progress
+	laneRetry   time.Duration // the pause after a lane could not be opened
+	serverDrain time.Duration
+}
+
+func defaultLimits() limits {
+	return limits{
+		streams:          4096,
+		pendingDials:     2048,
+		pendingPerTarget: 1024,
+		lanes:            32,
+		lanesPerServer:   1024,
+		sessionsPerNode:  4,
+		windowBudget:     16 << 20,
+
+		heartbeat:   3 * time.Second,
+		dialTimeout: 8 * time.Second,
+		comeBack:    15 * time.Second,
+		dialWait:    6 * time.Second,
+		linger:      20 * time.Second,
+		laneRetry:   30 * time.Second,
+		serverDrain: 5 * time.Second,
+	}
+}
+
+const (
+	silentBeats = 3
+
+	// initialWindow is what each end may send before any credit. It is part of the protocol.
+	initialWindow = 64 << 10
+	// maxWindow stays well under the 2 MiB at which remotedialer's own pausing starts, which can hang.
+	maxWindow = 1 << 20
+
+	// A stream is bulk once it has carried bulkBytes within bulkPeriod.
+	bulkBytes  = 256 << 10
+	bulkPeriod = time.Second
+)

@@ -1,0 +1,206 @@
+package tunnel
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorilla/websocket"
+	"github.com/rancher/remotedialer"
+
+	"github.com/postern-project/postern/host/socket"
+	"github.com/postern-project/postern/host/supervisor"
+)
+
+// websocketReadBuffer need only hold headers: TLS buffers below it, and larger reads bypass it.
+const websocketReadBuffer = 512
+
+var (
+	errSilent     = errors.New("the peer stopped answering heartbeats")
+	errPeerClosed = errors.New("the peer closed the session")
+
+	// websocketBuffers keeps idle sessions from holding a write buffer each.
+	websocketBuffers sync.Pool
+)
+
+// role is what differs between the two ends of a session. No method may wait:
+// they are called from the loops that keep a session's buffers empty.
+type role interface {
+	// beat is called at each heartbeat.
+	beat()
+	// carried counts a stream's data, on the session or on a lane.
+	carried(sent, received int)
+	// bulk reports a stream that deserves a lane.
+	bulk(*Stream)
+	// steer handles frameMove, frameMoved and frameStay.
+	steer(s *Stream, kind frameKind, payload []byte) error
+	// released is called once a stream holds nothing any more.
+	released(*Stream)
+}
+
+// link is what both ends of a session have in common.
+type link struct {
+	limits  *limits
+	role    role
+	ws      *websocket.Conn
+	outbox  *outbox
+	session *remotedialer.Session
+	// turn lets one stream at a time write data, first come first served.
+	turn  chan struct{}
+	grown atomic.Int64 // how much of limits.windowBudget is in use
+
+	mu      sync.Mutex
+	streams map[*Stream]struct{}
+	pulse   *time.Timer
+	silent  int   // heartbeats since the last byte
+	cause   error // why the session ended; nil while it lives
+}
+
+// newLink takes over ws. If accept is nil, a peer that asks for a connection loses the session.
+func newLink(ws *websocket.Conn, limits *limits, role role, accept remotedialer.Dialer) (*link, error) {
+	l := &link{limits: limits, role: role, ws: ws, turn: make(chan struct{}, 1), streams: map[*Stream]struct{}{}}
+	err := supervisor.Underlay(ws.NetConn(), func(network net.Conn) net.Conn {
+		l.outbox = &outbox{Socket: socket.New(network)}
+		return l.outbox
+	})
+	if err != nil {
+		_ = ws.Close()
+		return nil, err
+	}
+	l.session = remotedialer.NewClientSessionWithDialer(func(string, string) bool { return accept != nil }, ws, accept)
+	// Our heartbeat replaces the deadline and the handlers that remotedialer has just set.
+	_ = ws.SetReadDeadline(time.Time{})
+	ws.SetPingHandler(nil)
+	ws.SetPongHandler(nil)
+	ws.SetReadLimit(maxMessage)
+	return l, nil
+}
+
+// serve reads the session until it ends, and returns why it did. The caller then calls dropCarriers.
+func (l *link) serve() error {
+	l.mu.Lock()
+	l.pulse = time.AfterFunc(l.limits.heartbeat, l.beat)
+	l.mu.Unlock()
+
+	// A context that is already done stops remotedialer's pings, and with them
+	// its periodic sync, which would close any stream being opened at that moment.
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	_, err := l.session.Serve(ctx)
+	if _, closed := errors.AsType[*websocket.CloseError](err); closed {
+		err = errPeerClosed
+	}
+	l.end(err)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.pulse.Stop()
+	return l.cause
+}
+
+// dropCarriers cuts the streams of a session that has ended.
+func (l *link) dropCarriers() { l.session.Close() }
+
+// end makes serve return. The first cause stands.
+func (l *link) end(cause error) {
+	l.mu.Lock()
+	if l.cause == nil {
+		l.cause = cause
+	}
+	l.mu.Unlock()
+	_ = l.outbox.Close()
+}
+
+// ended returns nil while the session lives.
+func (l *link) ended() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.cause
+}
+
+// beat counts beats rather than time, so that a process that was itself held up does not blame its peers.
+func (l *link) beat() {
+	l.mu.Lock()
+	if l.silent++; l.outbox.heard.Swap(false) {
+		l.silent = 0
+	}
+	dead := l.silent >= silentBeats
+	if l.cause == nil {
+		l.pulse.Reset(l.limits.heartbeat)
+	}
+	l.mu.Unlock()
+	if dead {
+		l.end(errSilent)
+		return
+	}
+	l.role.beat()
+}
+
+// control sends a websocket control message. A failure ends the session anyway.
+func (l *link) control(kind int, payload []byte) {
+	_ = l.ws.WriteControl(kind, payload, time.Time{})
+}
+
+// goodbye asks the peer to end the session once it has read all that came before.
+func (l *link) goodbye() {
+	l.control(websocket.CloseMessage, websocket.FormatCloseMessage(websocket.CloseGoingAway, ""))
+}
+
+// noDeadline has a zero deadline, which makes remotedialer write in the
+// caller's goroutine. The outbox never waits, so there is nothing to bound.
+type noDeadline struct{ context.Context }
+
+func (noDeadline) Deadline() (time.Time, bool) { return time.Time{}, true }
+
+func (l *link) openCarrier(network, address string) (io.ReadWriteCloser, error) {
+	return l.session.Dial(noDeadline{context.Background()}, network, address)
+}
+
+// admit counts s against the limit on streams, unless that is reached.
+func (l *link) admit(s *Stream) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.streams) >= l.limits.streams {
+		return false
+	}
+	l.streams[s] = struct{}{}
+	return true
+}
+
+func (l *link) release(s *Stream) {
+	l.mu.Lock()
+	delete(l.streams, s)
+	l.mu.Unlock()
+	l.role.released(s)
+}
+
+func (l *link) streamCount() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.streams)
+}
+
+// sever ends the session, and also the streams that could have finished without it.
+func (l *link) sever(cause error) {
+	l.end(cause)
+	l.mu.Lock()
+	streams := slices.Collect(maps.Keys(l.streams))
+	l.mu.Unlock()
+	for _, s := range streams {
+		s.cut(cause)
+	}
+}
+
+// growWindow takes n bytes from the budget, if it has them.
+func (l *link) growWindow(n int) bool {
+	if l.grown.Add(int64(n)) > int64(l.limits.windowBudget) {
+		l.grown.Add(int64(-n))
+		return false
+	}
+	return true
+}

@@ -1,0 +1,22 @@
+package tunnel
+
+import (
+	"log/slog"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/supervisor"
+)
+
+// Module provides the *Server and gives its routes to the supervisor. It needs a ServerID and an Authenticator.
+var Module = fx.Module("tunnel",
+	fx.Provide(
+		func(lc fx.Lifecycle, id ServerID, authenticate Authenticator, log *slog.Logger, registry prometheus.Registerer) (*Server, error) {
+			s := NewServer(id, authenticate, log)
+			lc.Append(fx.StartStopHook(s.Start, s.Close))
+			return s, s.Register(registry)
+		},
+		func(s *Server) supervisor.Outs { return supervisor.Outs{Routes: s.Routes()} },
+	),
+)

@@ -1,0 +1,133 @@
+package tunnel
+
+import (
+	"errors"
+	"fmt"
+)
+
+var errHalfClosed = errors.New("write after CloseWrite")
+
+// Write waits while the far end is not reading.
+func (s *Stream) Write(p []byte) (written int, err error) {
+	for written < len(p) && err == nil {
+		var n int
+		n, err = s.writeSome(p[written:])
+		written += n
+		s.sent.Add(int64(n))
+		s.link.role.carried(n, 0)
+	}
+	return written, err
+}
+
+// writeSome may write nothing, if the stream moves meanwhile.
+func (s *Stream) writeSome(p []byte) (int, error) {
+	s.mu.Lock()
+	for s.credit == 0 && !s.moved && !s.sentFIN && s.sendErr == nil {
+		s.writable.Wait()
+	}
+	err, moved, lane := s.sendErr, s.moved, s.lane
+	if err == nil && s.sentFIN {
+		err = errHalfClosed
+	}
+	if err != nil || moved {
+		s.mu.Unlock()
+		if err != nil {
+			return 0, err
+		}
+		n, err := lane.write(p)
+		return n, s.explain(err)
+	}
+	n := min(len(p), s.credit, maxPayload)
+	s.credit -= n
+	bulk := s.noteLocked(n)
+	s.mu.Unlock()
+	if bulk {
+		s.link.role.bulk(s)
+	}
+	return s.sendData(p[:n])
+}
+
+func (s *Stream) sendData(p []byte) (int, error) {
+	select {
+	case s.link.turn <- struct{}{}:
+		defer func() { <-s.link.turn }()
+	case <-s.over:
+		return 0, s.explain(ErrCut)
+	}
+	if full := s.link.outbox.full(); full != nil {
+		select {
+		case <-full:
+		case <-s.over:
+		}
+	}
+	s.sendMu.Lock()
+	defer s.sendMu.Unlock()
+	if s.isOver() {
+		return 0, s.explain(ErrCut)
+	}
+	if s.moved {
+		return 0, nil
+	}
+	if err := writeFrame(s.carrier, frameData, p); err != nil {
+		return 0, s.explain(err)
+	}
+	return len(p), nil
+}
+
+// explain prefers the reason why the stream ended to the symptom that a write met.
+func (s *Stream) explain(symptom error) error {
+	if symptom == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.sendErr != nil {
+		return s.sendErr
+	}
+	return fmt.Errorf("%w: %w", ErrCut, symptom)
+}
+
+// CloseWrite tells the far end that no more data follows. Reading goes on.
+// It must not be called during a Write.
+func (s *Stream) CloseWrite() error {
+	s.sendMu.Lock()
+	s.mu.Lock()
+	err, again, moved, lane := s.sendErr, s.sentFIN, s.moved, s.lane
+	s.sentFIN = true
+	s.mu.Unlock()
+	if err != nil || again {
+		s.sendMu.Unlock()
+		return err
+	}
+	if moved {
+		s.sendMu.Unlock()
+		return s.explain(lane.closeWrite())
+	}
+	defer s.sendMu.Unlock()
+	return s.explain(writeFrame(s.carrier, frameFIN, nil))
+}
+
+// sendControl ignores failure: that means the carrier has ended, which pump reports.
+func (s *Stream) sendControl(kind frameKind, payload []byte) {
+	s.sendMu.Lock()
+	defer s.sendMu.Unlock()
+	_ = writeFrame(s.carrier, kind, payload)
+}
+
+// switchToLane sends all further data on the attached lane.
+func (s *Stream) switchToLane() {
+	s.sendMu.Lock()
+	defer s.sendMu.Unlock()
+	s.mu.Lock()
+	if s.sendErr != nil {
+		s.mu.Unlock()
+		return
+	}
+	s.mu.Unlock()
+	// The frame goes first: once a writer has used the lane, the peer must learn to look there.
+	_ = writeFrame(s.carrier, frameMoved, nil)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.moved = true
+	s.writable.Broadcast()
+}
