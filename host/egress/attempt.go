@@ -1,0 +1,276 @@
+package egress
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/postern-project/postern/host/policy"
+	"github.com/postern-project/postern/host/routes"
+	"github.com/postern-project/postern/sdk"
+)
+
+// patience says what a failure may be mended by, and so how long to wait.
+type patience uint8
+
+const (
+	noWait patience = iota
+	// forIndex: the API server may know of an object a moment before the index does.
+	forIndex
+	// forAgent: the agent may be restarting.
+	forAgent
+)
+
+// An attempt is one connection on its way from a target to a stream. It turns
+// addresses into facts, asks the chain, and does as it is told: no routing
+// rule lives here. Its methods run concurrently during a race.
+type attempt struct {
+	*Router
+
+	asked target
+	trace *trace // nil unless explaining
+	dry   bool   // decide, but neither wait nor dial
+	began time.Time
+	dials atomic.Int32
+}
+
+// run connects, asking again as the cluster changes while that may help.
+func (a *attempt) run(ctx context.Context) outcome {
+	if f := a.awaitSync(ctx); f != nil {
+		return failed(f)
+	}
+	a.began = time.Now()
+	for {
+		index, agents := a.index.Changed(), a.tunnels.Changed()
+		a.trace.restart()
+		o := a.toTarget(ctx)
+		if o.failure == nil || o.failure.patience == noWait || a.dry {
+			return o
+		}
+		wait, cancel := context.WithDeadline(ctx, a.began.Add(a.timing.patience(o.failure.patience)))
+		select {
+		case <-index:
+		case <-agents:
+		case <-wait.Done():
+		}
+		// A busy cluster changes all the time.
+		select {
+		case <-time.After(a.timing.reask):
+		case <-wait.Done():
+		}
+		expired := wait.Err() != nil
+		cancel()
+		if expired {
+			return o
+		}
+	}
+}
+
+func (a *attempt) awaitSync(ctx context.Context) *Failure {
+	if !a.hasSynced() && !a.dry {
+		select {
+		case <-a.synced:
+		case <-time.After(a.timing.sync):
+		case <-ctx.Done():
+		}
+	}
+	if a.hasSynced() {
+		return nil
+	}
+	return notReady(a.asked.String())
+}
+
+func (r *Router) hasSynced() bool {
+	select {
+	case <-r.synced:
+		return true
+	default:
+		return false
+	}
+}
+
+func notReady(what string) *Failure {
+	return fail(ReasonNotReady, HopIndex, "not ready: the route index has not synced with the API server, so the route to %s is not known yet", what).
+		cure("try again shortly; if it lasts, the server's log says what it waits for")
+}
+
+func (a *attempt) mayDial(ctx context.Context) bool {
+	return ctx.Err() == nil && a.dials.Load() < maxDials
+}
+
+func (a *attempt) toTarget(ctx context.Context) outcome {
+	if a.asked.ip.IsValid() {
+		return a.toAddress(ctx, a.asked.ip)
+	}
+	m, _ := a.index.LookupName(a.asked.host, a.asked.port)
+	m.Port = a.asked.port
+	return a.toPlace(ctx, placeOf(m))
+}
+
+func (a *attempt) toAddress(ctx context.Context, ip netip.Addr) outcome {
+	at := netip.AddrPortFrom(ip, a.asked.port)
+	m := a.index.Lookup(at)
+	if m.Kind == sdk.KindOther && m.InServiceCIDR && !a.dry {
+		m = a.awaitService(ctx, at)
+	}
+	return a.toPlace(ctx, placeOf(m))
+}
+
+// awaitService gives the index a moment to hear of a new Service, whose
+// ClusterIP would else be dialled directly on a guess.
+func (a *attempt) awaitService(ctx context.Context, at netip.AddrPort) routes.Match {
+	ctx, cancel := context.WithDeadline(ctx, a.began.Add(a.timing.newService))
+	defer cancel()
+	for {
+		changed := a.index.Changed()
+		if m := a.index.Lookup(at); m.Kind != sdk.KindOther || ctx.Err() != nil {
+			return m
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (a *attempt) toPlace(ctx context.Context, p place) outcome {
+	if len(p.Rivals) > 0 {
+		return a.toContested(ctx, p)
+	}
+	return a.carryOut(ctx, p, a.decide(p))
+}
+
+// toContested handles an address or a name that several nodes claim.
+func (a *attempt) toContested(ctx context.Context, p place) outcome {
+	live := a.live(p.Rivals)
+	as := func(n *routes.Node) place {
+		settled := p
+		settled.Match = a.index.OnNode(p.Match, n)
+		return settled
+	}
+	if len(live) == 1 {
+		return a.toPlace(ctx, as(live[0]))
+	}
+	var v ruling
+	for _, n := range live {
+		switch v = a.decide(as(n)); {
+		case v.Err != nil || v.Action == sdk.ActionDeny:
+			return a.carryOut(ctx, as(n), v)
+		case v.Action != sdk.ActionDirect:
+			return failed(fail(ReasonAmbiguous, HopIndex, "%s is ambiguous: nodes %s share this address", a.asked, routes.NameSome(live)).
+				cure(routes.AmbiguityCure).on(Route{Destination: p.destination(a.asked)}))
+		}
+	}
+	// Whoever owns it, it is dialled directly, so nothing is in doubt.
+	return a.carryOut(ctx, p, v)
+}
+
+// live leaves out nodes that nobody hears from, unless that is all of them: the
+// Node of a machine that was replaced may linger for ever.
+func (r *Router) live(nodes []*routes.Node) []*routes.Node {
+	live := slices.DeleteFunc(slices.Clone(nodes), func(n *routes.Node) bool { return n.Silent && !r.connected(n.Name) })
+	if len(live) == 0 {
+		return nodes
+	}
+	return live
+}
+
+// A ruling is the chain's verdict on a place, and where to note what came of it.
+type ruling struct {
+	policy.Verdict
+
+	step *Step // nil unless explaining
+}
+
+func (a *attempt) decide(p place) ruling {
+	request := a.request(p)
+	if a.trace == nil {
+		return ruling{Verdict: a.chain.Decide(request)}
+	}
+	verdict, answers := a.chain.Explain(request)
+	return ruling{Verdict: verdict, step: a.trace.decided(p.destination(a.asked), request, answers)}
+}
+
+func (a *attempt) request(p place) *sdk.Request {
+	r := &sdk.Request{
+		Host:          a.asked.host,
+		AskedPort:     a.asked.port,
+		IP:            p.IP,
+		Port:          p.Port,
+		Kind:          p.Kind,
+		InClusterCIDR: p.InClusterCIDR,
+		Node:          a.nodeFacts(p.nodeName(), p.Node),
+		ServerIsNode:  a.self.NodeName != "",
+		Mode:          a.mode(),
+		Time:          time.Now(),
+	}
+	if p.CIDRNode != nil {
+		if r.CIDRNode = r.Node; p.CIDRNode != p.Node {
+			r.CIDRNode = a.nodeFacts(p.CIDRNode.Name, p.CIDRNode)
+		}
+	}
+	if pod := p.Pod; pod != nil {
+		r.Pod = sdk.Pod{Namespace: pod.Namespace, Name: pod.Name, Labels: pod.Labels(), ServiceAccount: pod.ServiceAccount, HostNetwork: pod.HostNetwork}
+	}
+	if s := p.service; s != nil {
+		r.Service = sdk.Service{Namespace: s.Namespace, Name: s.Name, Labels: s.Labels, PortName: p.portName}
+	}
+	return r
+}
+
+func (a *attempt) carryOut(ctx context.Context, p place, v ruling) outcome {
+	route := Route{Destination: p.destination(a.asked), Module: v.Module, Why: v.Reason}
+	switch {
+	case v.Err != nil:
+		return failed(fail(ReasonPolicyFailed, HopPolicy, "no decision on %s: %v", route.Destination, v.Err).
+			cure("see postern policy ls; mend or remove the module, or set its on-failure to pass").on(route))
+	case v.Action == sdk.ActionDeny:
+		return failed(fail(ReasonPolicyDenied, HopPolicy, "policy %s denied %s%s", v.Module, route.Destination, because(v.Reason)).on(route))
+	case v.Action == sdk.ActionUnavailable:
+		return failed(a.unavailable(p, route))
+	case v.Action == sdk.ActionDirect:
+		return a.direct(ctx, p, v, route)
+	case v.Action == sdk.ActionTunnel || v.Action == sdk.ActionTunnelAny:
+		return a.tunnel(ctx, p, v, route)
+	case v.Action == sdk.ActionPass && p.Kind == sdk.KindService:
+		return a.toEndpoints(ctx, p, route)
+	}
+	return failed(fail(ReasonPolicyFailed, HopPolicy, "no policy decided on %s", route.Destination).cure("see postern policy ls").on(route))
+}
+
+func (a *attempt) unavailable(p place, route Route) *Failure {
+	f := fail(ReasonNoRoute, HopPolicy, "policy %s has no route to %s%s", route.Module, route.Destination, because(route.Why)).on(route)
+	node := route.Node
+	if node == "" && p.CIDRNode != nil && a.mode() == sdk.ModeCluster {
+		node = p.CIDRNode.Name
+	}
+	if node == "" || a.connected(node) {
+		return f.wait(forIndex)
+	}
+	f = fail(ReasonNoAgent, HopServerToAgent, "no agent is connected for node %s, and %s", node, f.Cause)
+	if f.cure(noAgentCure, node).on(route); a.tunnels.Expected(node) {
+		return f.wait(forAgent)
+	}
+	return f.wait(forIndex)
+}
+
+func because(reason string) string {
+	if reason == "" {
+		return ""
+	}
+	return ": " + reason
+}
+
+func (a *attempt) toEndpoints(ctx context.Context, p place, route Route) outcome {
+	endpoints, others := a.index.Endpoints(p.Match)
+	if len(endpoints) == 0 {
+		return failed(fail(ReasonNoEndpoints, HopIndex, "service %s has no ready endpoint for port %d (%d not ready)", route.Service, p.Port, others).
+			cure("check its selector and its pods' readiness").on(route).wait(forIndex))
+	}
+	order(endpoints, func(e routes.Endpoint) bool { return a.sound(placeOf(a.index.LookupEndpoint(e)).nodeName()) })
+	return a.race(ctx, len(endpoints), "endpoints of service "+route.Service, func(ctx context.Context, i int) outcome {
+		return a.toPlace(ctx, place{Match: a.index.LookupEndpoint(endpoints[i]), service: p.service, portName: p.portName})
+	})
+}
