@@ -1,0 +1,85 @@
+package agent
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/postern-project/postern/host/failover"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/supervisor"
+)
+
+// The node's local address for the API has the first free port of these. The first is k3s's.
+const (
+	firstLocalPort = 6444
+	lastLocalPort  = 6463
+)
+
+func listenLocally() (listener net.Listener, err error) {
+	for port := firstLocalPort; port <= lastLocalPort; port++ {
+		if listener, err = net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(port)); err == nil {
+			return listener, nil
+		}
+	}
+	return net.Listen("tcp", "127.0.0.1:0")
+}
+
+func (n *Node) access(purpose join.Purpose, address net.Addr) kubeconfig.Access {
+	return kubeconfig.Access{Address: address.String(), CAFile: n.home.serverCA(), CertFile: n.home.cert(purpose), KeyFile: n.home.key(purpose)}
+}
+
+func (n *Node) writeKubeconfigs(address net.Addr) error {
+	if err := n.access(join.ForKubeletClient, address).Write(n.Files().KubeletKubeconfig); err != nil {
+		return err
+	}
+	return n.access(join.ForKubeProxy, address).Write(n.Files().KubeProxyKubeconfig)
+}
+
+func (n *Node) balancer() *failover.Balancer {
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(n.identity.Load().ca)
+	prober := &http.Client{Transport: &http.Transport{
+		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
+			return supervisor.DialTCP(ctx, address)
+		},
+		TLSClientConfig: &tls.Config{
+			MinVersion: tls.VersionTLS12, RootCAs: roots, ServerName: "localhost",
+			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+				pair, err := tls.LoadX509KeyPair(n.home.cert(join.ForKubeletClient), n.home.key(join.ForKubeletClient))
+				return &pair, err
+			},
+		},
+		IdleConnTimeout: time.Minute,
+	}}
+	return failover.New(failover.Options{
+		Servers: n.apiServers, Dial: supervisor.DialTCP, ProbeEvery: 5 * time.Second, Log: n.log,
+		Probe: func(ctx context.Context, address string) error { return probe(ctx, prober, address) },
+	})
+}
+
+func probe(ctx context.Context, client *http.Client, address string) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+address+"/readyz", nil)
+	if err != nil {
+		return err
+	}
+	response, err := client.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	_, _ = io.Copy(io.Discard, io.LimitReader(response.Body, 64<<10))
+	if response.StatusCode != http.StatusOK {
+		// The connection may hold a certificate that has since been renewed.
+		client.CloseIdleConnections()
+		return fmt.Errorf("its /readyz answers %s", response.Status)
+	}
+	return nil
+}

@@ -1,0 +1,146 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"time"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/pki"
+)
+
+const (
+	// patience is how long a node that has joined before waits for a server at start.
+	patience = 4 * time.Second
+	// longestPause bounds the back-off between attempts to join.
+	longestPause  = 5 * time.Second
+	complainEvery = 30 * time.Second
+)
+
+// Start joins. A node that has joined before goes on with what it has if no server answers soon.
+func (n *Node) Start(ctx context.Context) error {
+	var err error
+	if id := n.identity.Load(); id != nil && time.Now().Before(id.certificate.Leaf.NotAfter) {
+		brief, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		if err = n.enrol(brief); err != nil && !join.Final(err) {
+			n.log.Warn("No server answers; starting with the certificates on disk", "error", err)
+			n.behind.Store(true)
+			err = nil
+		}
+	} else {
+		err = n.enrolUntil(ctx, join.Final)
+	}
+	return err
+}
+
+// Rotate renews the node's certificates now.
+func (n *Node) Rotate(ctx context.Context) (names []string, err error) {
+	if err := n.enrol(ctx); err != nil {
+		return nil, err
+	}
+	for _, purpose := range purposes {
+		names = append(names, string(purpose))
+	}
+	return names, nil
+}
+
+// Maintain renews the certificates when due, joins again when they are refused,
+// and follows the list of servers, until ctx ends.
+func (n *Node) Maintain(ctx context.Context) {
+	never := func(error) bool { return false }
+	for ctx.Err() == nil {
+		renewAt := pki.RenewAt(n.identity.Load().certificate.Leaf)
+		if n.behind.Load() || time.Now().After(renewAt) {
+			_ = n.enrolUntil(ctx, never)
+			// If this clock is far ahead, even a new certificate looks due.
+			background.Pause(ctx, time.Second)
+			continue
+		}
+		select {
+		case <-ctx.Done():
+		// The wall clock is read again each minute, since a timer stands still during suspend.
+		case <-time.After(min(time.Until(renewAt), time.Minute)):
+		case <-n.rejected:
+			n.behind.Store(true)
+		case <-n.serversChanged:
+			if err := n.refreshServers(ctx); err != nil && background.Pause(ctx, longestPause) {
+				n.log.Debug("Cannot list the servers; trying again", "error", err)
+				wake(n.serversChanged)
+			}
+		}
+	}
+}
+
+func (n *Node) enrolUntil(ctx context.Context, giveUp func(error) bool) error {
+	var complained time.Time
+	var complaint string
+	for pause := 200 * time.Millisecond; ; pause = min(2*pause, longestPause) {
+		err := n.enrol(ctx)
+		if err == nil || giveUp(err) {
+			return err
+		}
+		if ctx.Err() == nil && (err.Error() != complaint || time.Since(complained) > complainEvery) {
+			complained, complaint = time.Now(), err.Error()
+			n.log.Warn("Cannot join; trying again", "error", err)
+		}
+		if !background.Pause(ctx, pause/2+rand.N(pause/2)) {
+			return ctx.Err()
+		}
+	}
+}
+
+// enrol gets new certificates from any server.
+func (n *Node) enrol(ctx context.Context) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	id, err := fromAnyServer(ctx, n, func(address string) (*identity, error) { return n.enrolAt(ctx, address) })
+	if err != nil {
+		return err
+	}
+	n.identity.Store(id)
+	n.behind.Store(false)
+	n.log.Info("Node has new certificates", "node", n.request.Node.Name, "expires", id.certificate.Leaf.NotAfter)
+	for _, f := range n.renewed {
+		f()
+	}
+	return nil
+}
+
+// enrolAt prefers the node's certificate, so that a token which has since expired does no harm.
+func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
+	if n.identity.Load() != nil && !n.options.Server {
+		id, err := n.ask(ctx, n.client(address))
+		var refusal *join.Refusal
+		unknown := errors.As(err, &refusal) && refusal.Status == http.StatusUnauthorized
+		// Only the configured server may lead the node into another cluster.
+		moved := errors.Is(err, join.ErrUntrusted) && address == n.options.Seed
+		if !unknown && !moved {
+			return id, err
+		}
+		if n.options.Token.Password == "" {
+			return nil, fmt.Errorf("%w; set token or token-file", err)
+		}
+	}
+	client, err := join.Learn(ctx, "https://"+address, n.options.Token)
+	if err != nil {
+		return nil, err
+	}
+	return n.ask(ctx, client)
+}
+
+func (n *Node) ask(ctx context.Context, client *join.Client) (*identity, error) {
+	grant, err := client.Join(ctx, n.request)
+	if err != nil {
+		return nil, err
+	}
+	var former []join.Server
+	if id := n.identity.Load(); id != nil && string(id.ca) == string(client.CA) {
+		former = id.Servers
+	}
+	return n.home.save(client.CA, grant, memory{grant.Cluster, grant.Self, remembered(grant.Servers, former)})
+}

@@ -1,0 +1,85 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/postern-project/postern/host/authorizer"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/process"
+	"github.com/postern-project/postern/host/tunnel"
+)
+
+const defaultKubeletPort = 10250
+
+// Link is a node's tunnels, and the rules for what they may dial.
+type Link struct {
+	node       *Node
+	authorizer *authorizer.Authorizer
+	client     *tunnel.Client // nil before Prepare
+	up         chan struct{}
+}
+
+// NewLink returns a Link that connects once it is run.
+func NewLink(cfg *config.Config, node *Node) *Link {
+	options := authorizer.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
+	return &Link{node: node, authorizer: authorizer.New(options), up: make(chan struct{})}
+}
+
+// KubeletAddress returns where cfg has the kubelet listen. The IP is invalid for every address.
+func KubeletAddress(cfg *config.Config) netip.AddrPort {
+	args := process.Args(map[string]string{"address": cfg.BindAddress.String()}, cfg.KubeletArg)
+	port, err := strconv.ParseUint(process.Value(args, "port"), 10, 16)
+	if err != nil {
+		port = defaultKubeletPort
+	}
+	ip, err := netip.ParseAddr(process.Value(args, "address"))
+	if err != nil || ip.IsUnspecified() {
+		ip = netip.Addr{}
+	}
+	return netip.AddrPortFrom(ip, uint16(port))
+}
+
+// Prepare makes the tunnel client, which takes a node that has joined.
+func (l *Link) Prepare() {
+	n := l.node
+	connected := sync.OnceFunc(func() { close(l.up) })
+	l.client = tunnel.NewClient(tunnel.ClientOptions{
+		Seeds: []string{n.options.Seed},
+		Known: join.TunnelServers(n.identity.Load().Servers),
+		TLS:   n.tlsConfig,
+		Dial:  l.authorizer.Dial,
+		OnSettings: func(settings tunnel.Settings) {
+			l.authorizer.Apply(settings)
+			n.noteServers(settings.Servers)
+			connected()
+		},
+		OnRejected: func(error) { wake(n.rejected) },
+		Log:        n.log,
+	})
+}
+
+// Run holds the tunnels until ctx ends, and then drains them.
+func (l *Link) Run(ctx context.Context) { l.client.Run(ctx) }
+
+// Up is closed once a first session has opened.
+func (l *Link) Up() <-chan struct{} { return l.up }
+
+func (l *Link) report(context.Context) []health.Item {
+	var names []string
+	for _, server := range l.client.Connected() {
+		names = append(names, server.ID)
+	}
+	// A server is ready without its own node's tunnels, since it dials that node directly.
+	item := health.Item{Name: "sessions", Gates: !l.node.options.Server, Healthy: len(names) > 0, Detail: "to " + strings.Join(names, ", ")}
+	if !item.Healthy {
+		item.Detail = fmt.Sprintf("none; check that this node can reach %s, and see the log for the cause", l.node.options.Seed)
+	}
+	return []health.Item{item}
+}

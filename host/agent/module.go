@@ -1,0 +1,53 @@
+package agent
+
+import (
+	"context"
+	"net"
+
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/certificates"
+	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/join"
+)
+
+// Module joins at start, and then holds the tunnels and the local API address. It needs Options.
+var Module = fx.Module("agent",
+	fx.Provide(
+		NewNode, NewLink,
+		func(n *Node) certificates.Out { return certificates.Out{Rotator: n.Rotate} },
+		func(l *Link) health.Out { return health.Out{Check: health.Check{Name: "tunnel", Report: l.report}} },
+	),
+	fx.Invoke(run),
+)
+
+func run(lc fx.Lifecycle, n *Node, link *Link) {
+	var local net.Listener
+	lc.Append(fx.StartHook(func(ctx context.Context) (err error) {
+		if err := n.Start(ctx); err != nil {
+			return err
+		}
+		if local, err = listenLocally(); err != nil {
+			return err
+		}
+		if err := n.writeKubeconfigs(local.Addr()); err != nil {
+			return err
+		}
+		link.Prepare()
+		close(n.started)
+		return nil
+	}))
+	lc.Append(background.Hook(n.Maintain))
+	lc.Append(background.Hook(func(ctx context.Context) { n.balancer().Serve(ctx, local) }))
+	lc.Append(background.Hook(func(ctx context.Context) {
+		client, err := n.access(join.ForKubeletClient, local.Addr()).Client()
+		if err == nil {
+			err = link.authorizer.Run(ctx, client)
+		}
+		if err != nil {
+			n.log.Error("Cannot watch this node's pods, so dials to them will be refused", "error", err)
+		}
+	}))
+	lc.Append(background.Hook(link.Run))
+}

@@ -1,0 +1,75 @@
+package agent
+
+import (
+	"context"
+	"net"
+	"slices"
+	"strconv"
+
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/tunnel"
+)
+
+// maxFormerServers bounds the servers that a node remembers after they have left the list.
+const maxFormerServers = 4
+
+// remembered keeps some former servers, since after a full stop the last to go need not be the first back.
+func remembered(live, former []join.Server) []join.Server {
+	all := slices.Clone(live)
+	for _, server := range former {
+		replaced := slices.ContainsFunc(all, func(s join.Server) bool { return s.ID == server.ID || s.Supervisor == server.Supervisor })
+		if !replaced && len(all) < len(live)+maxFormerServers {
+			all = append(all, server)
+		}
+	}
+	return all
+}
+
+// noteServers takes a tunnel's list. It lacks the API ports, so a change means asking for the full one.
+func (n *Node) noteServers(announced []tunnel.ServerInfo) {
+	known := join.TunnelServers(n.identity.Load().Servers)
+	if len(known) < len(announced) || !slices.Equal(known[:len(announced)], announced) {
+		wake(n.serversChanged)
+	}
+}
+
+func (n *Node) refreshServers(ctx context.Context) error {
+	live, err := fromAnyServer(ctx, n, func(address string) ([]join.Server, error) { return n.client(address).Servers(ctx) })
+	if err != nil {
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	next := *n.identity.Load()
+	next.Servers = remembered(live, next.Servers)
+	n.identity.Store(&next)
+	return n.home.remember(next.memory)
+}
+
+// supervisors lists where to ask, the configured server first.
+func (n *Node) supervisors() []string {
+	return n.addresses(n.options.Seed, func(s join.Server) string { return s.Supervisor.String() })
+}
+
+// apiServers lists where the API is. The configured address comes first, since it may be the only one in reach.
+func (n *Node) apiServers() []string {
+	first := n.options.Seed
+	if entry := n.identity.Load().Entry; entry.API.Port() != entry.Supervisor.Port() {
+		host, _, _ := net.SplitHostPort(first)
+		first = net.JoinHostPort(host, strconv.Itoa(int(entry.API.Port())))
+	}
+	return n.addresses(first, func(s join.Server) string { return s.API.String() })
+}
+
+func (n *Node) addresses(first string, of func(join.Server) string) []string {
+	addresses := []string{first}
+	if id := n.identity.Load(); id != nil {
+		for _, server := range id.Servers {
+			// The configured address already leads to a lone server, and its own may be out of reach.
+			if address := of(server); address != first && (len(id.Servers) > 1 || server != id.Entry) {
+				addresses = append(addresses, address)
+			}
+		}
+	}
+	return addresses
+}

@@ -1,0 +1,64 @@
+package join
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/time/rate"
+)
+
+// An address may try wrongBurst wrong tokens at once, and then one a second.
+const (
+	wrongBurst = 20
+	maxSources = 10000
+)
+
+// guesses slows down the guessing of tokens. Its zero value is ready.
+type guesses struct {
+	mu      sync.Mutex
+	sources map[netip.Prefix]*source
+}
+
+type source struct {
+	wrong *rate.Limiter
+	// turn admits one attempt at a time, or many at once would all pass before the first is counted.
+	turn chan struct{}
+}
+
+// begin reports whether the address may try a token. If so, call settle with the outcome.
+func (g *guesses) begin(ctx context.Context, remote string) (settle func(wrong bool), allowed bool) {
+	s := g.source(remote)
+	select {
+	case s.turn <- struct{}{}:
+	case <-ctx.Done():
+		return nil, false
+	}
+	if s.wrong.Tokens() < 1 {
+		<-s.turn
+		return nil, false
+	}
+	return func(wrong bool) {
+		if wrong {
+			s.wrong.Allow()
+		}
+		<-s.turn
+	}, true
+}
+
+func (g *guesses) source(remote string) *source {
+	address, _ := netip.ParseAddrPort(remote)
+	ip := address.Addr().Unmap()
+	// One IPv6 host commonly has a whole /64.
+	key, _ := ip.Prefix(min(ip.BitLen(), 64))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if s, ok := g.sources[key]; ok {
+		return s
+	}
+	if g.sources == nil || len(g.sources) >= maxSources {
+		g.sources = map[netip.Prefix]*source{}
+	}
+	g.sources[key] = &source{rate.NewLimiter(1, wrongBurst), make(chan struct{}, 1)}
+	return g.sources[key]
+}

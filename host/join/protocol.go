@@ -1,0 +1,123 @@
+// Package join admits nodes to a cluster, and says who a request comes from.
+//
+// A node first learns the server's certificate authority, which its token
+// vouches for. It then trades the token for certificates, and from there on
+// needs only those, until its Node is deleted.
+package join
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"net/netip"
+	"strings"
+
+	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/tunnel"
+)
+
+// The supervisor's routes.
+const (
+	CAPath      = "/v1-postern/cacerts"
+	JoinPath    = "/v1-postern/join"
+	ServersPath = "/v1-postern/servers"
+)
+
+// ServerName is in every supervisor's certificate, and is what nodes check. So
+// any address that leads to a server will do, listed in tls-san or not.
+const ServerName = "supervisor.postern.invalid"
+
+const (
+	proofHeader = "Postern-Proof"
+	// maxBody bounds a request and its answer, in bytes.
+	maxBody = 256 << 10
+)
+
+// Purpose names one of a node's certificates.
+type Purpose string
+
+// A node has a key of its own for each purpose.
+const (
+	ForAgent          Purpose = "agent"
+	ForKubeletClient  Purpose = "kubelet-client"
+	ForKubeletServing Purpose = "kubelet-serving"
+	ForKubeProxy      Purpose = "kube-proxy"
+)
+
+// Request asks for a node's certificates.
+type Request struct {
+	Node nodeinfo.Description `json:"node"`
+	// Password is random, made at the node's first join, and proves its name on later ones.
+	Password string `json:"password"`
+	// Server is set by a server that joins as a node. It counts only with the server token.
+	Server bool `json:"server,omitempty"`
+	// Keys are public keys in PKIX form. Private keys never leave the node.
+	Keys map[Purpose][]byte `json:"keys"`
+}
+
+// Grant answers a Request. Certificates are PEM.
+type Grant struct {
+	Certificates map[Purpose]string `json:"certificates"`
+	ClientCA     string             `json:"clientCA"`
+	Cluster      Cluster            `json:"cluster"`
+	// Self is the server that answered.
+	Self    Server   `json:"self"`
+	Servers []Server `json:"servers"`
+}
+
+// Cluster is what every node of a cluster must agree on.
+type Cluster struct {
+	ClusterCIDR    []netip.Prefix `json:"clusterCIDR"`
+	ServiceCIDR    []netip.Prefix `json:"serviceCIDR"`
+	ClusterDNS     []netip.Addr   `json:"clusterDNS"`
+	ClusterDomain  string         `json:"clusterDomain"`
+	FlannelBackend string         `json:"flannelBackend"`
+}
+
+// Server is where one server listens.
+type Server struct {
+	ID         string         `json:"id"`
+	Supervisor netip.AddrPort `json:"supervisor"`
+	API        netip.AddrPort `json:"api"`
+}
+
+// Compare orders servers by ID.
+func (s Server) Compare(other Server) int { return strings.Compare(s.ID, other.ID) }
+
+// TunnelServers returns servers as the tunnel knows them.
+func TunnelServers(servers []Server) []tunnel.ServerInfo {
+	infos := make([]tunnel.ServerInfo, len(servers))
+	for i, server := range servers {
+		infos[i] = tunnel.ServerInfo{ID: server.ID, Address: server.Supervisor.String()}
+	}
+	return infos
+}
+
+// Servers knows the live servers.
+type Servers interface {
+	Self() Server
+	Live() []Server
+}
+
+// hash is how a password is stored and compared. Stored passwords are random,
+// so a slow hash would add nothing.
+func hash(password string) string {
+	sum := sha256.Sum256([]byte(password))
+	return hex.EncodeToString(sum[:])
+}
+
+// proof shows that one side of a TLS connection knows a password, without giving
+// it away. It is worth nothing on another connection, so it cannot be relayed.
+func proof(passwordHash, side string, binding, content []byte) string {
+	mac := hmac.New(sha256.New, []byte(passwordHash))
+	mac.Write([]byte(side))
+	mac.Write(binding)
+	mac.Write(content)
+	return hex.EncodeToString(mac.Sum(nil))
+}
+
+// The label and size of the keying material that binds a proof to its connection.
+const (
+	bindingLabel = "EXPORTER-postern-join"
+	bindingSize  = 32
+)

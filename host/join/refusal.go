@@ -1,0 +1,52 @@
+package join
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/postern-project/postern/host/plaintext"
+)
+
+// A Refusal is a server's "no", with the cause and the cure.
+type Refusal struct {
+	Status  int
+	Message string
+}
+
+func (r *Refusal) Error() string { return r.Message }
+
+func refuse(status int, format string, args ...any) error {
+	return &Refusal{Status: status, Message: fmt.Sprintf(format, args...)}
+}
+
+// Final reports whether err will stay the same until an operator acts.
+func Final(err error) bool {
+	var refusal *Refusal
+	return errors.As(err, &refusal) && refusal.Status < http.StatusInternalServerError && refusal.Status != http.StatusTooManyRequests
+}
+
+// asRefusal takes any other error for a fault of the datastore, which may pass.
+func asRefusal(err error) *Refusal {
+	var refusal *Refusal
+	if errors.As(err, &refusal) {
+		return refusal
+	}
+	return &Refusal{http.StatusServiceUnavailable, "the server cannot reach its datastore: " + err.Error()}
+}
+
+// Check returns nil for a 2xx answer. Otherwise it closes the answer and returns a *Refusal.
+func Check(response *http.Response) error {
+	if response.StatusCode/100 == 2 {
+		return nil
+	}
+	defer response.Body.Close()
+	text, _ := io.ReadAll(io.LimitReader(response.Body, 2048))
+	message := plaintext.Line(strings.TrimSpace(string(text)), 1024)
+	if message == "" {
+		message = http.StatusText(response.StatusCode)
+	}
+	return &Refusal{response.StatusCode, message}
+}

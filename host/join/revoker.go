@@ -1,0 +1,60 @@
+package join
+
+import (
+	"context"
+	"log/slog"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/postern-project/postern/host/controllers"
+)
+
+// revoker drops a node's record when its Node is deleted. It ties each record
+// to a Node's UID, so it also sees a deletion that happened while no server ran.
+// It runs on every server, so that revocation never waits for an election.
+type revoker struct {
+	registry *Registry
+	log      *slog.Logger
+}
+
+func (revoker) Name() string { return "node-revoker" }
+
+func (v revoker) Register(r *controllers.Registry) error {
+	queue := controllers.NewQueue("check that a joined node still has its Node", v.log)
+	v.registry.OnChange(queue.Add)
+	add := func(node *corev1.Node) { queue.Add(node.Name) }
+	if err := r.Nodes(controllers.Handler[*corev1.Node]{Set: add, Delete: add}); err != nil {
+		return err
+	}
+	return r.Go(func(ctx context.Context) {
+		queue.Run(ctx, func(ctx context.Context, name string) error { return v.reconcile(ctx, r, name) })
+	})
+}
+
+func (v revoker) reconcile(ctx context.Context, r *controllers.Registry, name string) error {
+	entry := v.registry.records.Cached(name)
+	bound := entry.Value.NodeUID
+	cached, err := r.NodeLister().Get(name)
+	if seen := err == nil; !entry.Exists() || (seen && cached.UID == bound) || (!seen && bound == "") {
+		return nil
+	}
+	// The cache may be behind the record, so only the API server's own word counts.
+	node, err := r.Client().CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	gone := apierrors.IsNotFound(err)
+	switch {
+	case err != nil && !gone:
+		return err
+	case bound == "" && !gone:
+		entry.Value.NodeUID = node.UID
+		return v.registry.records.Swap(ctx, name, entry.Revision, entry.Value)
+	case bound == "" || (!gone && node.UID == bound):
+		return nil
+	}
+	if err := v.registry.records.Delete(ctx, name, entry.Revision); err != nil {
+		return err
+	}
+	v.log.Info("Node was deleted; it must join by token again", "node", name)
+	return nil
+}
