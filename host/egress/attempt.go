@@ -212,7 +212,7 @@ func (a *attempt) request(p place) *sdk.Request {
 		}
 	}
 	if pod := p.Pod; pod != nil {
-		r.Pod = sdk.Pod{Namespace: pod.Namespace, Name: pod.Name, Labels: pod.Labels(), ServiceAccount: pod.ServiceAccount, HostNetwork: pod.HostNetwork}
+		r.Pod = sdk.Pod{Namespace: pod.Namespace, Name: pod.Name, Labels: pod.Labels, ServiceAccount: pod.ServiceAccount, HostNetwork: pod.HostNetwork}
 	}
 	if s := p.service; s != nil {
 		r.Service = sdk.Service{Namespace: s.Namespace, Name: s.Name, Labels: s.Labels, PortName: p.portName}

@@ -28,6 +28,19 @@ type hostPort struct {
 	port uint16
 }
 
+// A home leads from a pod to its node's current object with no lookup by name,
+// which in a large cluster costs as much as all the rest.
+type home struct {
+	node      *Node // nil while there is no such object
+	residents int
+}
+
+// A resident is a pod that has addresses of its own.
+type resident struct {
+	pod  *Pod
+	home *home
+}
+
 // Index maps addresses and names to the objects that claim them. Its answers
 // depend on the objects in it, not on the order in which they came.
 type Index struct {
@@ -43,8 +56,9 @@ type Index struct {
 	podCIDRs  bart.Table[[]*Node]
 
 	pods      map[objectKey]*Pod
-	podIPs    claims[netip.Addr, *Pod]
+	podIPs    soleClaims[netip.Addr, resident]
 	hostPorts claims[hostPort, *Pod]
+	homes     map[string]*home // by node name
 
 	services   map[objectKey]*Service
 	serviceIPs claims[netip.Addr, *Service]
@@ -62,7 +76,8 @@ func NewIndex(log *slog.Logger, networks Networks) *Index {
 		nodeIPs:       claims[netip.Addr, *Node]{},
 		nodeNames:     claims[string, *Node]{},
 		pods:          map[objectKey]*Pod{},
-		podIPs:        claims[netip.Addr, *Pod]{},
+		podIPs:        newSoleClaims[netip.Addr, resident](),
+		homes:         map[string]*home{},
 		hostPorts:     claims[hostPort, *Pod]{},
 		services:      map[objectKey]*Service{},
 		serviceIPs:    claims[netip.Addr, *Service]{},
@@ -107,6 +122,9 @@ func (x *Index) SetNode(n *Node) {
 	x.write(func() {
 		x.dropNode(x.nodes[n.Name])
 		x.nodes[n.Name] = n
+		if h := x.homes[n.Name]; h != nil {
+			h.node = n
+		}
 		for _, ip := range n.IPs {
 			x.nodeIPs.add(ip, n)
 		}
@@ -139,6 +157,9 @@ func (x *Index) dropNode(n *Node) {
 		return
 	}
 	delete(x.nodes, n.Name)
+	if h := x.homes[n.Name]; h != nil {
+		h.node = nil
+	}
 	for _, ip := range n.IPs {
 		x.nodeIPs.remove(ip, n)
 	}
@@ -164,7 +185,7 @@ func (x *Index) SetPod(p *Pod) {
 		x.dropPod(old)
 		x.pods[key] = p
 		for _, ip := range p.ownIPs() {
-			x.podIPs.add(ip, p)
+			x.podIPs.add(ip, resident{p, x.moveIn(p.Node)})
 		}
 		for _, port := range p.hostPorts {
 			x.hostPorts.add(hostPort{p.Node, port.Port()}, p)
@@ -195,11 +216,29 @@ func (x *Index) dropPod(p *Pod) {
 	}
 	delete(x.pods, objectKey{p.Namespace, p.Name})
 	for _, ip := range p.ownIPs() {
-		x.podIPs.remove(ip, p)
+		x.podIPs.remove(ip, resident{p, x.moveOut(p.Node)})
 	}
 	for _, port := range p.hostPorts {
 		x.hostPorts.remove(hostPort{p.Node, port.Port()}, p)
 	}
+}
+
+func (x *Index) moveIn(node string) *home {
+	h := x.homes[node]
+	if h == nil {
+		h = &home{node: x.nodes[node]}
+		x.homes[node] = h
+	}
+	h.residents++
+	return h
+}
+
+func (x *Index) moveOut(node string) *home {
+	h := x.homes[node]
+	if h.residents--; h.residents == 0 {
+		delete(x.homes, node)
+	}
+	return h
 }
 
 // SetService adds a Service, in the place of any of that name.

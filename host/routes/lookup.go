@@ -121,11 +121,8 @@ func (x *Index) locate(ip netip.Addr, port uint16) Match {
 func (x *Index) identify(m *Match) {
 	switch owners := x.nodeIPs[m.IP]; len(owners) {
 	case 0:
-		if m.Pod = heir(x.podIPs[m.IP], m.CIDRNode); m.Pod != nil {
-			m.Kind, m.Node = sdk.KindPod, m.CIDRNode
-			if m.Node == nil || m.Node.Name != m.Pod.Node {
-				m.Node = x.nodes[m.Pod.Node]
-			}
+		if r := x.heir(m.IP, m.CIDRNode); r.pod != nil {
+			m.Kind, m.Pod, m.Node = sdk.KindPod, r.pod, r.home.node
 		}
 	case 1:
 		x.onNode(m, owners[0])
@@ -151,10 +148,11 @@ func (x *Index) onNode(m *Match, n *Node) {
 }
 
 // heir picks the pod that most likely has an address now.
-func heir(claimants []*Pod, cidrNode *Node) (best *Pod) {
-	for _, p := range claimants {
-		if best == nil || outranks(p, best, cidrNode) {
-			best = p
+func (x *Index) heir(ip netip.Addr, cidrNode *Node) resident {
+	best := x.podIPs.first[ip]
+	for _, r := range x.podIPs.further[ip] {
+		if outranks(r.pod, best.pod, cidrNode) {
+			best = r
 		}
 	}
 	return best

@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -49,7 +48,7 @@ func (n *Node) IP() netip.Addr {
 // NodeOf keeps what routing needs of a Node.
 func NodeOf(from *corev1.Node) *Node {
 	n := &Node{
-		Name:        from.Name,
+		Name:        sharedNames.share(from.Name),
 		UID:         from.UID,
 		Labels:      sdk.NewLabels(from.Labels),
 		Names:       []string{from.Name},
@@ -89,6 +88,7 @@ type Pod struct {
 
 	Node           string
 	ServiceAccount string
+	Labels         sdk.Labels
 	// IPs are the node's if HostNetwork is set.
 	IPs         []netip.Addr
 	HostNetwork bool
@@ -96,14 +96,10 @@ type Pod struct {
 	// Finished pods own no address, although their status still shows one.
 	Finished bool
 
-	labels unique.Handle[sdk.Labels] // replicas share one copy
 	// hostPorts have no address where they are open on all of the node's.
 	hostPorts []netip.AddrPort
 	created   int64
 }
-
-// Labels returns the pod's labels.
-func (p *Pod) Labels() sdk.Labels { return p.labels.Value() }
 
 func (p *Pod) running() bool { return !p.Finished && p.Node != "" }
 
@@ -118,13 +114,13 @@ func (p *Pod) ownIPs() []netip.Addr {
 func PodOf(from *corev1.Pod) *Pod {
 	p := &Pod{
 		Identity:       controllers.IdentityOf(&from.ObjectMeta),
-		Node:           from.Spec.NodeName,
-		ServiceAccount: from.Spec.ServiceAccountName,
+		Node:           sharedNames.share(from.Spec.NodeName),
+		ServiceAccount: sharedNames.share(from.Spec.ServiceAccountName),
 		IPs:            appendIP(nil, from.Status.PodIP),
 		HostNetwork:    from.Spec.HostNetwork,
 		Terminating:    from.DeletionTimestamp != nil,
 		Finished:       from.Status.Phase == corev1.PodSucceeded || from.Status.Phase == corev1.PodFailed,
-		labels:         unique.Make(sdk.NewLabels(from.Labels)),
+		Labels:         sharedLabels.share(sdk.NewLabels(from.Labels)),
 		created:        from.CreationTimestamp.Unix(),
 	}
 	for _, ip := range from.Status.PodIPs {
@@ -236,7 +232,7 @@ func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
 }
 
 func backendOf(from *discoveryv1.Endpoint) backend {
-	b := backend{node: orZero(from.NodeName)}
+	b := backend{node: sharedNames.share(orZero(from.NodeName))}
 	// Kubernetes gives no meaning to any address but the first.
 	if len(from.Addresses) > 0 {
 		b.ip = parseIP(from.Addresses[0])
