@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/peers"
 )
 
@@ -102,10 +103,8 @@ func (n *Network) follow(ctx context.Context, updates chan<- map[string]peers.Pe
 			case <-ctx.Done():
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !background.Pause(ctx, wait) {
 			return
-		case <-time.After(wait):
 		}
 	}
 }

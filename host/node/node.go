@@ -1,0 +1,283 @@
+//go:build linux
+
+// Package node makes a machine run pods: it supervises containerd, the kubelet
+// and kube-proxy, and keeps the pod network.
+//
+// Stopping it stops those programs and nothing else. Pods, links and rules stay,
+// so that a restart or an upgrade disturbs no workload; KillAll removes them.
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/agent"
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/peers"
+	"github.com/postern-project/postern/host/podnet"
+	"github.com/postern-project/postern/host/process"
+)
+
+const retryEvery = 2 * time.Second
+
+// Module runs the node. It works in the background, so that a kubelet that
+// will not start takes down neither the tunnel nor a server's control plane.
+var Module = fx.Module("node",
+	fx.Provide(Preflight, New, func(n *Node) health.Out {
+		return health.Out{Check: health.Check{Name: "node", Report: n.report}}
+	}),
+	fx.Invoke(func(lc fx.Lifecycle, n *Node) { lc.Append(background.Hook(n.Run)) }),
+)
+
+// Params are a Node's dependencies.
+type Params struct {
+	fx.In
+
+	Machine    *Machine
+	Config     *config.Config
+	Self       nodeinfo.Description
+	Dir        datadir.Dir
+	Agent      *agent.Node
+	Supervisor *process.Supervisor
+	Log        *slog.Logger
+}
+
+// A Node is this machine's role as a Kubernetes node.
+type Node struct {
+	cfg        *config.Config
+	self       nodeinfo.Description
+	machine    *Machine
+	layout     layout
+	agent      *agent.Node
+	supervisor *process.Supervisor
+	runtime    *runtime
+	log        *slog.Logger
+	// rejoined gets a value when the agent has new certificates.
+	rejoined chan struct{}
+	state    state
+
+	// Run alone uses the rest.
+	cluster     join.Cluster
+	children    []*process.Child
+	snapshotter string // empty unless containerd is ours
+}
+
+// New starts nothing.
+func New(p Params) (*Node, error) {
+	n := &Node{
+		cfg: p.Config, self: p.Self, machine: p.Machine, layout: newLayout(p.Dir),
+		agent: p.Agent, supervisor: p.Supervisor, log: p.Log, rejoined: make(chan struct{}, 1),
+	}
+	n.state.set(partStart, errors.New("waiting to join a server"))
+	n.agent.OnRenew(func() {
+		select {
+		case n.rejoined <- struct{}{}:
+		default:
+		}
+	})
+	var err error
+	n.runtime, err = dialRuntime(cmp.Or(n.machine.runtimeSocket, n.layout.containerdSocket()))
+	return n, err
+}
+
+// Run brings the node up, and returns once ctx has ended and its programs have stopped.
+func (n *Node) Run(ctx context.Context) {
+	defer n.runtime.close()
+	for n.agent.Wait(ctx) == nil && ctx.Err() == nil {
+		n.cluster = n.agent.Cluster()
+		n.serve(ctx)
+	}
+}
+
+// serve runs the node until ctx ends or the cluster's settings are no longer n.cluster.
+func (n *Node) serve(ctx context.Context) {
+	ctx, cancel := context.WithCancel(ctx)
+	var work sync.WaitGroup
+	defer func() {
+		cancel()
+		work.Wait()
+		for _, child := range slices.Backward(n.children) {
+			_ = child.Stop(context.WithoutCancel(ctx))
+		}
+		n.children = nil
+	}()
+	if !n.step(ctx, "prepare the machine", n.prepare) {
+		return
+	}
+	if network := n.network(); network.Backend != podnet.None {
+		work.Go(func() { network.Run(ctx) })
+	}
+	if n.machine.runtimeSocket == "" && !n.step(ctx, "start containerd", n.startContainerd) {
+		return
+	}
+	if !n.step(ctx, "reach the container runtime", n.runtime.await) {
+		return
+	}
+	// Before the kubelet, or its first pods would fail to pull these and back off.
+	n.importImages(ctx)
+	var kubelet *process.Child
+	if !n.step(ctx, "start the kubelet", func(ctx context.Context) (err error) {
+		kubelet, err = n.startKubelet(ctx)
+		return err
+	}) {
+		return
+	}
+	if !n.cfg.DisableKubeProxy && !n.step(ctx, "start kube-proxy", func(context.Context) error {
+		_, err := n.start(n.kubeProxySpec())
+		return err
+	}) {
+		return
+	}
+	n.state.set(partStart, nil)
+	n.followMembership(ctx, kubelet)
+}
+
+// step repeats try until it succeeds, and reports false if ctx ends first.
+func (n *Node) step(ctx context.Context, what string, try func(context.Context) error) bool {
+	n.state.set(partStart, errors.New("about to "+what))
+	for last := ""; ctx.Err() == nil; {
+		err := try(ctx)
+		if err == nil {
+			return true
+		}
+		if ctx.Err() == nil && err.Error() != last {
+			last = err.Error()
+			n.state.set(partStart, fmt.Errorf("cannot %s: %w", what, err))
+			n.log.Error("Cannot "+what+"; trying again", "error", err)
+		}
+		background.Pause(ctx, retryEvery)
+	}
+	return false
+}
+
+func (n *Node) start(spec process.Spec) (*process.Child, error) {
+	child, err := n.supervisor.Start(spec)
+	if err == nil {
+		n.children = append(n.children, child)
+	}
+	return child, err
+}
+
+func (n *Node) prepare(context.Context) error {
+	err := n.layout.claim(footprint{
+		RuntimeSocket: n.machine.runtimeSocket,
+		KubeletRoot:   cmp.Or(process.Value(process.Args(nil, n.cfg.KubeletArg), "root-dir"), kubeletRoot),
+		KubeProxy:     n.machine.kubeProxy,
+	})
+	if err != nil {
+		return err
+	}
+	if !n.ownsNetwork() {
+		// Left from another backend, it would outrank the operator's CNI.
+		_ = os.Remove(filepath.Join(systemCNIDir, cniFileName))
+	}
+	for _, cidr := range n.cluster.ClusterCIDR {
+		if err := podnet.Forward(cidr.Addr().Is6()); err != nil {
+			n.log.Warn("Pods may not reach Services or other nodes; is the br_netfilter module installed?", "error", err)
+		}
+	}
+	n.checkFamilies()
+	return nil
+}
+
+// checkFamilies cannot be part of the preflight check: an agent learns the cluster's networks only by joining.
+func (n *Node) checkFamilies() {
+	primary := n.cluster.ClusterCIDR[0].Addr().Is4()
+	if i := slices.IndexFunc(n.self.InternalIPs, func(ip netip.Addr) bool { return ip.Is4() == primary }); i != 0 {
+		n.log.Warn("This node's first address is not of the same family as the first cluster-cidr, which Services need; set node-ip to match",
+			"node_ip", nodeinfo.JoinIPs(n.self.InternalIPs), "cluster_cidr", n.cluster.ClusterCIDR)
+	}
+}
+
+func (n *Node) ownsNetwork() bool {
+	return podnet.Backend(n.cluster.FlannelBackend) != podnet.None
+}
+
+// cniConfDir is private where it can be, so that another tool's leftovers cannot take over.
+func (n *Node) cniConfDir() string {
+	if n.ownsNetwork() && n.machine.runtimeSocket == "" {
+		return filepath.Join(n.layout.run, "cni")
+	}
+	return systemCNIDir
+}
+
+func (n *Node) network() *podnet.Network {
+	if n.ownsNetwork() {
+		n.state.set(partNetwork, errors.New("waiting for a server's list of nodes"))
+	}
+	return &podnet.Network{
+		Node: n.self.Name, Backend: podnet.Backend(n.cluster.FlannelBackend), ClusterCIDR: n.cluster.ClusterCIDR,
+		CNIFile: filepath.Join(n.cniConfDir(), cniFileName), LeaseDir: n.layout.leases(),
+		Follower: &peers.Follower{Get: n.agent.Get}, Log: n.log,
+		Report: func(err error) { n.state.set(partNetwork, err) },
+	}
+}
+
+func (n *Node) startContainerd(context.Context) error {
+	settings := containerdSettings{
+		Root: n.layout.containerdRoot(), State: n.layout.containerdState(), Socket: n.runtime.socket,
+		PauseImage: n.cfg.PauseImage, Snapshotter: "overlayfs",
+		CNIBinDir: n.machine.cniBinDir, CNIConfDir: n.cniConfDir(), OwnNetwork: n.ownsNetwork(),
+		SystemdCgroup: hasSystemd(), RestrictOOM: n.machine.restrictOOM,
+	}
+	if !n.ownsNetwork() {
+		settings.CNIBinDir = cmp.Or(n.cfg.CNIBinDir, userCNIBinDir)
+	}
+	if !overlayWorks(settings.Root) {
+		settings.Snapshotter = "native"
+		n.log.Warn("The data directory cannot hold overlay mounts, so each container gets a full copy of its image", "dir", settings.Root)
+	}
+	n.snapshotter = settings.Snapshotter
+	text, err := settings.render()
+	if err == nil {
+		err = atomicfile.Write(n.layout.containerdConfig(), text, 0o600)
+	}
+	if err == nil {
+		_, err = n.start(containerdSpec(n.layout))
+	}
+	return err
+}
+
+func (n *Node) importImages(ctx context.Context) {
+	n.state.set(partStart, errors.New("importing images"))
+	err := importer{
+		dir: n.layout.data.Images(), socket: n.runtime.socket, snapshotter: n.snapshotter,
+		ledger: n.layout.data.Path("agent", "imported-images.json"), log: n.log,
+	}.run(ctx)
+	if err != nil && ctx.Err() == nil {
+		n.log.Error("Some images were not imported", "error", err)
+	}
+	n.state.set(partImages, err)
+}
+
+func (n *Node) startKubelet(ctx context.Context) (*process.Child, error) {
+	systemd := hasSystemd()
+	if n.machine.runtimeSocket != "" {
+		systemd = n.runtime.usesSystemd(ctx)
+	}
+	if err := n.writeKubeletConfig(systemd); err != nil {
+		return nil, err
+	}
+	spec, err := n.kubeletSpec()
+	if err != nil {
+		return nil, err
+	}
+	return n.start(spec)
+}

@@ -1,0 +1,52 @@
+//go:build linux
+
+package node
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/postern-project/postern/host/atomicfile"
+)
+
+// resolverFiles are the host's own, then those in which local caching resolvers name their upstreams.
+var resolverFiles = []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf", "/run/dnsmasq/resolv.conf"}
+
+// podResolver returns a resolver file that works inside a pod, where a
+// loopback name server is the pod itself and CoreDNS would ask itself for ever.
+// If no candidate will do as it is, it writes one at own. With no name server at all, guessed is true and the file names the node.
+func podResolver(candidates []string, own string, node netip.Addr) (file string, guessed bool, err error) {
+	first := ""
+	for i, candidate := range candidates {
+		text, _ := os.ReadFile(candidate)
+		kept, usable, dropped := withoutLocalServers(string(text))
+		switch {
+		case usable > 0 && dropped == 0:
+			return candidate, false, nil
+		case usable > 0:
+			return own, false, atomicfile.Write(own, []byte(kept), 0o644)
+		case i == 0:
+			first = kept
+		}
+	}
+	return own, true, atomicfile.Write(own, fmt.Appendf(nil, "%snameserver %s\n", first, node), 0o644)
+}
+
+func withoutLocalServers(text string) (kept string, usable, dropped int) {
+	var out strings.Builder
+	for line := range strings.Lines(text) {
+		if words := strings.Fields(line); len(words) > 1 && words[0] == "nameserver" {
+			// A link-local IPv4 address is routed, and is what some clouds use.
+			ip, err := netip.ParseAddr(words[1])
+			if ip = ip.Unmap(); err != nil || !ip.IsGlobalUnicast() && !(ip.Is4() && ip.IsLinkLocalUnicast()) {
+				dropped++
+				continue
+			}
+			usable++
+		}
+		out.WriteString(strings.TrimRight(line, "\r\n") + "\n")
+	}
+	return out.String(), usable, dropped
+}

@@ -1,0 +1,53 @@
+// Package nodesync is the servers' side of the node role. Nodes are less
+// trusted than servers, so it is a server that completes each Node, tells
+// agents where their peers' pods are, and installs the cluster's DNS.
+package nodesync
+
+import (
+	"log/slog"
+	"net/http"
+
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/peers"
+	"github.com/postern-project/postern/host/supervisor"
+)
+
+// Joined knows the nodes that have joined. *join.Registry is one.
+type Joined interface {
+	Description(name string) (nodeinfo.Description, bool)
+	IsServer(name string) bool
+	OnChange(func(name string))
+}
+
+// Module provides three controllers and the route that agents follow their peers on.
+var Module = fx.Module("nodesync",
+	fx.Provide(
+		peers.NewTable,
+		peersRoute,
+		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, Log: log}}
+		},
+		func(cfg *config.Config, joined *join.Registry, table *peers.Table, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, Table: table, Log: log}}
+		},
+		func(cfg *config.Config, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: DNS{Config: cfg, Log: log}}
+		},
+	),
+)
+
+func peersRoute(gate *join.Gate, table *peers.Table) supervisor.Out {
+	serve := func(w http.ResponseWriter, r *http.Request) {
+		if _, err := gate.Node(r); err != nil {
+			http.Error(w, err.Error(), http.StatusUnauthorized)
+			return
+		}
+		table.ServeHTTP(w, r)
+	}
+	return supervisor.Out{Route: supervisor.Route{Pattern: "GET " + peers.Path, Handler: http.HandlerFunc(serve)}}
+}

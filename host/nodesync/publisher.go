@@ -1,0 +1,97 @@
+package nodesync
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/peers"
+)
+
+// publishEvery bounds how often a cluster that is joining en masse wakes every agent.
+const publishEvery = 250 * time.Millisecond
+
+// Publisher fills the table of peers. It runs on every server and writes
+// nothing, so pod routes wait neither for an election nor for a webhook.
+type Publisher struct {
+	Joined      Joined
+	ClusterCIDR []netip.Prefix
+	Table       *peers.Table
+	Log         *slog.Logger
+}
+
+// Name implements controllers.Controller.
+func (Publisher) Name() string { return "peer-publisher" }
+
+// Register implements controllers.Controller.
+func (p Publisher) Register(r *controllers.Registry) error {
+	stale := make(chan struct{}, 1)
+	touch := func(string) {
+		select {
+		case stale <- struct{}{}:
+		default:
+		}
+	}
+	p.Joined.OnChange(touch)
+	// Most changes to a Node are heartbeats, which must not cost a pass over all of them.
+	seen := map[string][]string{}
+	err := r.Nodes(controllers.Handler[*corev1.Node]{
+		Set: func(node *corev1.Node) {
+			if !slices.Equal(seen[node.Name], node.Spec.PodCIDRs) {
+				seen[node.Name] = node.Spec.PodCIDRs
+				touch(node.Name)
+			}
+		},
+		Delete: func(node *corev1.Node) {
+			delete(seen, node.Name)
+			touch(node.Name)
+		},
+	})
+	if err != nil {
+		return err
+	}
+	return r.Go(func(ctx context.Context) {
+		var reported map[string]error
+		for {
+			nodes, _ := r.NodeLister().List(labels.Everything()) // a cache cannot fail
+			admitted, refused := peers.Admit(p.ClusterCIDR, p.claims(nodes))
+			p.Table.Replace(admitted)
+			for name, why := range refused {
+				if reported[name] == nil {
+					p.Log.Error("A node is left out of the pod network", "node", name, "cause", why)
+				}
+			}
+			reported = refused
+			background.Pause(ctx, publishEvery)
+			select {
+			case <-ctx.Done():
+				return
+			case <-stale:
+			}
+		}
+	})
+}
+
+func (p Publisher) claims(nodes []*corev1.Node) []peers.Claim {
+	var claims []peers.Claim
+	for _, node := range nodes {
+		d, joined := p.Joined.Description(node.Name)
+		claim := peers.Claim{Peer: peers.Peer{Name: node.Name, Addresses: d.InternalIPs}, Created: node.CreationTimestamp.Time}
+		for _, text := range node.Spec.PodCIDRs {
+			if cidr, err := netip.ParsePrefix(text); err == nil {
+				claim.PodCIDRs = append(claim.PodCIDRs, cidr)
+			}
+		}
+		if joined && !d.TunnelOnly && len(claim.PodCIDRs) > 0 {
+			claims = append(claims, claim)
+		}
+	}
+	return claims
+}
