@@ -11,6 +11,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -35,13 +36,13 @@ func NewDesk(cfg *config.Config, gate *Gate, authorities *pki.Authorities, serve
 	}
 }
 
-// Handler serves CAPath, JoinPath and ServersPath.
-func (d *Desk) Handler() http.Handler {
-	mux := http.NewServeMux()
-	mux.Handle("GET "+CAPath, d.gate.handle(d.serveCA))
-	mux.Handle("POST "+JoinPath, d.gate.handle(d.serveJoin))
-	mux.Handle("GET "+ServersPath, d.gate.handle(d.serveServers))
-	return mux
+// Routes returns the supervisor's routes.
+func (d *Desk) Routes() []supervisor.Route {
+	return []supervisor.Route{
+		{Pattern: "GET " + CAPath, Handler: d.gate.handle(d.serveCA)},
+		{Pattern: "POST " + JoinPath, Handler: d.gate.handle(d.serveJoin)},
+		{Pattern: "GET " + ServersPath, Handler: d.gate.handle(d.serveServers)},
+	}
 }
 
 // serveCA gives anyone the public CA certificate, and vouches for it to those who

@@ -25,7 +25,7 @@ var Module = fx.Module("join",
 	fx.Provide(
 		NewRegistry, NewTokens, NewGate, NewDesk, tokenRoutes,
 		func(g *Gate) tunnel.Authenticator { return g.Node },
-		deskRoute(CAPath), deskRoute(JoinPath), deskRoute(ServersPath),
+		func(d *Desk) supervisor.Outs { return supervisor.Outs{Routes: d.Routes()} },
 		func(r *Registry, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: revoker{r, log}}
 		},
@@ -35,12 +35,6 @@ var Module = fx.Module("join",
 	),
 	fx.Invoke(func(lc fx.Lifecycle, r *Registry) { r.records.Attach(lc) }, evictDropped),
 )
-
-func deskRoute(path string) func(*Desk) supervisor.Out {
-	return func(d *Desk) supervisor.Out {
-		return supervisor.Out{Route: supervisor.Route{Pattern: path, Handler: d.Handler()}}
-	}
-}
 
 func tokenRoutes(t *Tokens) admin.Outs {
 	return admin.Outs{Routes: []admin.Route{

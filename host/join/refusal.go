@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/tunnel"
 )
 
 // A Refusal is a server's "no", with the cause and the cure.
@@ -18,6 +19,13 @@ type Refusal struct {
 
 func (r *Refusal) Error() string { return r.Message }
 
+// Is lets the tunnel tell a fault of the server from a fault of the credentials.
+func (r *Refusal) Is(target error) bool { return target == tunnel.ErrTryLater && !r.final() }
+
+func (r *Refusal) final() bool {
+	return r.Status < http.StatusInternalServerError && r.Status != http.StatusTooManyRequests
+}
+
 func refuse(status int, format string, args ...any) error {
 	return &Refusal{Status: status, Message: fmt.Sprintf(format, args...)}
 }
@@ -25,7 +33,7 @@ func refuse(status int, format string, args ...any) error {
 // Final reports whether err will stay the same until an operator acts.
 func Final(err error) bool {
 	var refusal *Refusal
-	return errors.As(err, &refusal) && refusal.Status < http.StatusInternalServerError && refusal.Status != http.StatusTooManyRequests
+	return errors.As(err, &refusal) && refusal.final()
 }
 
 // asRefusal takes any other error for a fault of the datastore, which may pass.

@@ -1,0 +1,102 @@
+//go:build linux
+
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postern-project/postern/host/join"
+)
+
+func init() { register(tokenCommand) }
+
+func tokenCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "token",
+		Short:   "Manage expiring tokens that join agents",
+		Example: "  postern token create --ttl 1h\n  postern token ls",
+	}
+	addClientFlags(cmd)
+	cmd.AddCommand(tokenCreateCommand(), tokenListCommand(), tokenDeleteCommand())
+	return cmd
+}
+
+func tokenCreateCommand() *cobra.Command {
+	var order join.TokenOrder
+	cmd := &cobra.Command{
+		Use:     "create",
+		Short:   "Print a new agent token",
+		Long:    "Print a new agent token. It is shown only once. A node that has joined stays when its token ends.",
+		Example: `  postern token create --ttl 1h --description "site 14" > agent-token`,
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			created, err := callServer[join.NewToken](cmd, join.CreateTokenPath, order)
+			if err != nil {
+				return err
+			}
+			if wantsJSON(cmd) {
+				return printJSON(cmd.OutOrStdout(), created)
+			}
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), created.Token)
+			return err
+		},
+	}
+	cmd.Flags().DurationVar(&order.TTL, "ttl", 24*time.Hour, "How long the token joins agents; 0 means until it is deleted")
+	cmd.Flags().StringVar(&order.Description, "description", "", "What the token is for")
+	addOutputFlag(cmd)
+	return cmd
+}
+
+func tokenListCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List the tokens, without their secrets",
+		Example: "  postern token ls -o json",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			tokens, err := callServer[[]join.TokenInfo](cmd, join.ListTokensPath, struct{}{})
+			if err != nil {
+				return err
+			}
+			var rows [][]string
+			for _, t := range tokens {
+				state, expires := "valid", "never"
+				if !t.Expires.IsZero() {
+					expires = t.Expires.Format(time.RFC3339)
+				}
+				if t.Expired(time.Now()) {
+					state = "expired"
+				}
+				rows = append(rows, []string{t.ID, state, expires, t.Description})
+			}
+			return printList(cmd, tokens, []string{"ID", "STATE", "EXPIRES", "DESCRIPTION"}, rows)
+		},
+	}
+	addOutputFlag(cmd)
+	return cmd
+}
+
+func tokenDeleteCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "delete ID|TOKEN...",
+		Short:   "Delete tokens; the nodes that joined with them stay",
+		Example: "  postern token delete k2x7wq4m",
+		Args:    cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			for _, arg := range args {
+				deleted, err := callServer[join.TokenInfo](cmd, join.DeleteTokenPath, arg)
+				if err != nil {
+					return err
+				}
+				if _, err := fmt.Fprintln(cmd.OutOrStdout(), "Deleted token", deleted.ID); err != nil {
+					return err
+				}
+			}
+			return nil
+		},
+	}
+}

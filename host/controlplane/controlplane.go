@@ -1,0 +1,167 @@
+// Package controlplane runs the stock API server, controller manager and scheduler.
+package controlplane
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+
+	"go.uber.org/fx"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/process"
+)
+
+// SystemKubeconfig is where root's server writes the admin kubeconfig by default.
+const SystemKubeconfig = "/etc/postern/postern.yaml"
+
+// Params are the ControlPlane's dependencies.
+type Params struct {
+	fx.In
+
+	Config      *config.Config
+	Dir         datadir.Dir
+	Node        nodeinfo.Description
+	Ports       Ports
+	Programs    Programs
+	Authorities *pki.Authorities
+	Keeper      *pki.Keeper
+	Store       *datastore.Store
+	Children    *process.Supervisor
+	Log         *slog.Logger
+}
+
+// ControlPlane starts and stops the programs.
+type ControlPlane struct {
+	Params
+
+	certs      *certificates
+	client     kubernetes.Interface
+	api        *process.Child // nil before StartAPI
+	components []*process.Child
+}
+
+// New issues the programs' certificates and writes the admin kubeconfig. It starts nothing.
+func New(p Params) (*ControlPlane, error) {
+	certs, err := newCertificates(p)
+	if err != nil {
+		return nil, err
+	}
+	c := &ControlPlane{Params: p, certs: certs}
+	if c.client, err = c.access(certs.postern).Client(); err != nil {
+		return nil, err
+	}
+	p.Keeper.OnRenew(func() {
+		if err := c.writeAdminKubeconfig(); err != nil {
+			p.Log.Error("Cannot put the renewed certificate in the admin kubeconfig", "error", err)
+		}
+	})
+	return c, c.writeAdminKubeconfig()
+}
+
+// Client returns Postern's own client, which may be held before the API server runs.
+func (c *ControlPlane) Client() kubernetes.Interface { return c.client }
+
+// Kubeconfig returns the path of the admin kubeconfig.
+func (c *ControlPlane) Kubeconfig() string {
+	switch {
+	case c.Config.WriteKubeconfig != "":
+		return c.Config.WriteKubeconfig
+	case c.Config.DataDir == config.SystemDataDir:
+		return SystemKubeconfig
+	}
+	return c.Dir.Path("kubeconfig.yaml")
+}
+
+func (c *ControlPlane) access(leaf *pki.Leaf) kubeconfig.Access {
+	return kubeconfig.Access{Address: c.Ports.Direct().String(), CAFile: c.Authorities.Server.CertFile, CertFile: leaf.CertFile, KeyFile: leaf.KeyFile}
+}
+
+func (c *ControlPlane) writeAdminKubeconfig() error {
+	access := c.access(c.certs.admin)
+	access.Address = c.Ports.Local(c.Ports.API).String()
+	// The file's own mode says who may read it.
+	err := os.MkdirAll(filepath.Dir(c.Kubeconfig()), 0o755)
+	if err == nil {
+		err = access.WriteEmbedded(c.Kubeconfig(), c.Config.WriteKubeconfigMode)
+	}
+	if err != nil {
+		return fmt.Errorf("%w; set write-kubeconfig to a path that this user can write", err)
+	}
+	return nil
+}
+
+// StartAPI launches the API server. It does not wait for it, since becoming
+// ready may take a webhook, which takes the route index, which starts next.
+func (c *ControlPlane) StartAPI() (err error) {
+	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.Config.EgressSocket), 0o600); err != nil {
+		return err
+	}
+	c.api, err = c.start(apiServer, c.apiServerArgs(), 8*time.Second)
+	return err
+}
+
+// StopAPI returns once the API server is gone.
+func (c *ControlPlane) StopAPI(ctx context.Context) error { return c.api.Stop(ctx) }
+
+// StartComponents waits for the API server, and then launches the programs that need it.
+func (c *ControlPlane) StartComponents(ctx context.Context) error {
+	slow := time.AfterFunc(time.Minute, func() {
+		c.Log.Warn("The API server is slow to become ready; still waiting", "log", c.api.Status().LogFile)
+	})
+	defer slow.Stop()
+	if err := c.api.WaitReady(ctx, c.probe); err != nil {
+		return err
+	}
+	c.Log.Info("API server is ready", "kubeconfig", c.Kubeconfig())
+	for _, component := range []struct {
+		name string
+		leaf *pki.Leaf
+		args func(kubeconfig string) []string
+	}{{controllerManager, c.certs.manager, c.managerArgs}, {scheduler, c.certs.scheduler, c.schedulerArgs}} {
+		if _, enabled := c.Programs[component.name]; !enabled {
+			continue
+		}
+		path := filepath.Join(c.Dir.TLS(), component.name+".kubeconfig")
+		if err := c.access(component.leaf).Write(path); err != nil {
+			return err
+		}
+		child, err := c.start(component.name, component.args(path), 3*time.Second)
+		if err != nil {
+			return err
+		}
+		c.components = append(c.components, child)
+	}
+	return nil
+}
+
+// StopComponents returns once the controller manager and the scheduler are gone.
+func (c *ControlPlane) StopComponents(ctx context.Context) {
+	for _, child := range c.components {
+		_ = child.Stop(ctx)
+	}
+}
+
+func (c *ControlPlane) start(name string, args []string, grace time.Duration) (*process.Child, error) {
+	cfg := c.Config
+	exceptions := []string{".svc", "." + cfg.ClusterDomain, joinCIDRs(cfg.ClusterCIDR), joinCIDRs(cfg.ServiceCIDR), c.Ports.Direct().Addr().String()}
+	if name == apiServer {
+		// A node may have any address or name, and none must be sent to a proxy.
+		exceptions = []string{"*"}
+	}
+	return c.Children.Start(process.Spec{Name: name, Path: c.Programs[name], Args: args, Env: process.NoProxy(exceptions...), Grace: grace})
+}
+
+func (c *ControlPlane) probe(ctx context.Context) error {
+	return c.client.CoreV1().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
+}

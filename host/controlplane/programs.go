@@ -1,0 +1,53 @@
+package controlplane
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/process"
+	"github.com/postern-project/postern/host/unixsock"
+)
+
+const (
+	apiServer         = "kube-apiserver"
+	controllerManager = "kube-controller-manager"
+	scheduler         = "kube-scheduler"
+)
+
+// Programs holds the path of each program that is to run, by name.
+type Programs map[string]string
+
+// FindPrograms locates the programs, and checks what would make them fail at once.
+func FindPrograms(cfg *config.Config) (Programs, error) {
+	if len(cfg.EgressSocket) > unixsock.MaxPath {
+		return nil, fmt.Errorf("the egress socket's path %s is longer than the %d bytes that the API server can dial; set a shorter egress-socket", cfg.EgressSocket, unixsock.MaxPath)
+	}
+	programs := Programs{}
+	for _, program := range []struct {
+		name, port string
+		disabled   bool
+		args       []string
+	}{
+		{apiServer, "", false, nil},
+		{controllerManager, "10257", cfg.DisableControllerManager, cfg.KubeControllerManagerArg},
+		{scheduler, "10259", cfg.DisableScheduler, cfg.KubeSchedulerArg},
+	} {
+		if program.disabled {
+			continue
+		}
+		var err error
+		if programs[program.name], err = process.Find(cfg.KubeBinDir, program.name); err != nil {
+			return nil, err
+		}
+		args := process.Args(nil, program.args)
+		if port := cmp.Or(process.Value(args, "secure-port"), program.port); port != "" && port != "0" {
+			address := net.JoinHostPort(cmp.Or(process.Value(args, "bind-address"), loopback.String()), port)
+			if err := checkFree(address, "set "+program.name+"-arg to secure-port=PORT"); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return programs, nil
+}

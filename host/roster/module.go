@@ -1,0 +1,43 @@
+package roster
+
+import (
+	"log/slog"
+	"sync"
+
+	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/tunnel"
+)
+
+// Module provides the *Roster, and passes it on to agents and to the kubernetes Service.
+var Module = fx.Module("roster",
+	fx.Provide(
+		New,
+		func(r *Roster) (join.Servers, tunnel.ServerID) { return r, tunnel.ServerID(r.self.ID) },
+		func(r *Roster, cfg *config.Config, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: publisher{r, cfg.ServiceCIDR[0].Addr().Is4(), log}}
+		},
+	),
+	fx.Invoke(announce),
+)
+
+// Enlist lists this server. It goes after the API server is ready, so that no client is sent here sooner.
+var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) { lc.Append(background.Hook(r.Run)) }))
+
+func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server) {
+	var mu sync.Mutex // keeps an older announcement from overtaking a newer one
+	send := func() {
+		mu.Lock()
+		defer mu.Unlock()
+		cfg := live.Current()
+		agents.Announce(tunnel.Settings{Mode: string(cfg.EgressSelectorMode), ClusterCIDRs: cfg.ClusterCIDR, Servers: join.TunnelServers(r.Live())})
+	}
+	r.servers.OnChange(func(string) { send() })
+	live.OnChange(func(*config.Config) { send() })
+	r.servers.Attach(lc)
+	send()
+}

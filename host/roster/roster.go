@@ -1,0 +1,85 @@
+// Package roster knows which servers are alive, and tells agents and pods.
+package roster
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/controlplane"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/mirror"
+	"github.com/postern-project/postern/host/nodeinfo"
+)
+
+// leaseSeconds is how long a server that has died stays listed.
+const leaseSeconds = 10
+
+// Roster lists each server for as long as it renews a lease in etcd.
+type Roster struct {
+	self    join.Server
+	client  *clientv3.Client
+	servers *mirror.Map[join.Server]
+	log     *slog.Logger
+}
+
+// New returns a Roster that does not list this server until Run.
+func New(client *clientv3.Client, node nodeinfo.Description, ports controlplane.Ports, log *slog.Logger) *Roster {
+	at := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(ports.Advertised, port) }
+	return &Roster{
+		self:   join.Server{ID: node.Name, Supervisor: at(ports.Supervisor), API: at(ports.API)},
+		client: client, servers: mirror.New[join.Server](client, "/postern/servers/", log), log: log,
+	}
+}
+
+// Self returns this server.
+func (r *Roster) Self() join.Server { return r.self }
+
+// Live returns the live servers. This one is always among them: it may have lost etcd, but it can still route.
+func (r *Roster) Live() []join.Server {
+	others := slices.DeleteFunc(r.servers.Values(), func(s join.Server) bool { return s.ID == r.self.ID })
+	at, _ := slices.BinarySearchFunc(others, r.self, join.Server.Compare)
+	return slices.Insert(others, at, r.self)
+}
+
+// Run keeps this server listed until ctx ends.
+func (r *Roster) Run(ctx context.Context) {
+	for {
+		if err := r.hold(ctx); err != nil && ctx.Err() == nil {
+			r.log.Debug("Cannot list this server as alive; trying again", "error", err)
+		}
+		if !background.Pause(ctx, time.Second) {
+			return
+		}
+	}
+}
+
+func (r *Roster) hold(ctx context.Context) error {
+	granting, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	lease, err := r.client.Grant(granting, leaseSeconds)
+	if err != nil {
+		return err
+	}
+	if err := r.servers.Put(ctx, r.self.ID, r.self, clientv3.WithLease(lease.ID)); err != nil {
+		return err
+	}
+	renewals, err := r.client.KeepAlive(ctx, lease.ID)
+	if err != nil {
+		return err
+	}
+	for range renewals { //nolint:revive // the channel closes when the lease is lost
+	}
+	if ctx.Err() == nil {
+		return nil
+	}
+	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	_, err = r.client.Revoke(leaving, lease.ID)
+	return err
+}
