@@ -1,0 +1,75 @@
+//go:build linux
+
+// Command bench measures the built postern beside Konnectivity and stock
+// remotedialer, and with thousands of agents. `make bench` runs it.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"regexp"
+	"time"
+
+	"github.com/postern-project/postern/integration/lab"
+)
+
+const peersModule = "integration/bench/peers"
+
+var (
+	targetProgram      = lab.GoProgram(".", "./integration/bench/target")
+	remotedialerPeer   = lab.GoProgram(peersModule, "./remotedialer")
+	konnectivityServer = lab.GoProgram(peersModule, "sigs.k8s.io/apiserver-network-proxy/cmd/server")
+	konnectivityAgent  = lab.GoProgram(peersModule, "sigs.k8s.io/apiserver-network-proxy/cmd/agent")
+)
+
+type options struct {
+	runs   int
+	span   time.Duration
+	only   *regexp.Regexp
+	agents int
+	write  bool
+}
+
+func main() {
+	if token := os.Getenv(swarmVariable); token != "" && len(os.Args) == 3 {
+		log.Fatal(swarm(os.Args[1], token, os.Args[2]))
+	}
+	o := options{only: regexp.MustCompile("")}
+	flag.IntVar(&o.runs, "runs", 5, "how often each figure is measured; the median counts")
+	flag.DurationVar(&o.span, "span", 2*time.Second, "how long one measurement of throughput takes")
+	flag.IntVar(&o.agents, "agents", 5000, "the full size of the scale benchmark")
+	flag.BoolVar(&o.write, "write", false, "rewrite the tables and the chart in docs")
+	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, agents",
+		func(text string) (err error) {
+			o.only, err = regexp.Compile("^(" + text + ")$")
+			return err
+		})
+	flag.Parse()
+
+	lab.Program(func(t lab.T) {
+		if o.runs < 1 || o.span <= 0 || o.agents < 10 {
+			t.Fatalf("-runs and -span must be positive, and -agents at least 10")
+		}
+		var missed []string
+		for _, part := range []func(lab.T, options) []table{compareTunnels, connectAgents} {
+			for _, result := range part(t, o) {
+				fmt.Printf("\n%s\n", result.markdown())
+				missed = append(missed, result.missed...)
+				if o.write && result.complete {
+					must(t, result.publish())
+				}
+			}
+		}
+		if len(missed) > 0 {
+			t.Fatalf("missed the target for %q", missed)
+		}
+	}, targetProgram, remotedialerPeer, konnectivityServer, konnectivityAgent)
+}
+
+func must(t lab.T, err error) {
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
