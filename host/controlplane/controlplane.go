@@ -43,7 +43,14 @@ type Params struct {
 
 // ControlPlane starts and stops the programs.
 type ControlPlane struct {
-	Params
+	cfg         *config.Config
+	dir         datadir.Dir
+	ports       Ports
+	programs    Programs
+	authorities *pki.Authorities
+	store       *datastore.Store
+	children    *process.Supervisor
+	log         *slog.Logger
 
 	certs      *certificates
 	client     kubernetes.Interface
@@ -57,7 +64,10 @@ func New(p Params) (*ControlPlane, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &ControlPlane{Params: p, certs: certs}
+	c := &ControlPlane{
+		cfg: p.Config, dir: p.Dir, ports: p.Ports, programs: p.Programs, authorities: p.Authorities,
+		store: p.Store, children: p.Children, log: p.Log, certs: certs,
+	}
 	if c.client, err = c.access(certs.postern).Client(); err != nil {
 		return nil, err
 	}
@@ -75,25 +85,25 @@ func (c *ControlPlane) Client() kubernetes.Interface { return c.client }
 // Kubeconfig returns the path of the admin kubeconfig.
 func (c *ControlPlane) Kubeconfig() string {
 	switch {
-	case c.Config.WriteKubeconfig != "":
-		return c.Config.WriteKubeconfig
-	case c.Config.DataDir == config.SystemDataDir:
+	case c.cfg.WriteKubeconfig != "":
+		return c.cfg.WriteKubeconfig
+	case c.cfg.DataDir == config.SystemDataDir:
 		return SystemKubeconfig
 	}
-	return c.Dir.Path("kubeconfig.yaml")
+	return c.dir.Path("kubeconfig.yaml")
 }
 
 func (c *ControlPlane) access(leaf *pki.Leaf) kubeconfig.Access {
-	return kubeconfig.Access{Address: c.Ports.Direct().String(), CAFile: c.Authorities.Server.CertFile, CertFile: leaf.CertFile, KeyFile: leaf.KeyFile}
+	return kubeconfig.Access{Address: c.ports.Direct().String(), CAFile: c.authorities.Server.CertFile, CertFile: leaf.CertFile, KeyFile: leaf.KeyFile}
 }
 
 func (c *ControlPlane) writeAdminKubeconfig() error {
 	access := c.access(c.certs.admin)
-	access.Address = c.Ports.Local(c.Ports.API).String()
+	access.Address = c.ports.Local(c.ports.API).String()
 	// The file's own mode says who may read it.
 	err := os.MkdirAll(filepath.Dir(c.Kubeconfig()), 0o755)
 	if err == nil {
-		err = access.WriteEmbedded(c.Kubeconfig(), c.Config.WriteKubeconfigMode)
+		err = access.WriteEmbedded(c.Kubeconfig(), c.cfg.WriteKubeconfigMode)
 	}
 	if err != nil {
 		return fmt.Errorf("%w; set write-kubeconfig to a path that this user can write", err)
@@ -104,7 +114,7 @@ func (c *ControlPlane) writeAdminKubeconfig() error {
 // StartAPI launches the API server. It does not wait for it, since becoming
 // ready may take a webhook, which takes the route index, which starts next.
 func (c *ControlPlane) StartAPI() (err error) {
-	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.Config.EgressSocket), 0o600); err != nil {
+	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.cfg.EgressSocket), 0o600); err != nil {
 		return err
 	}
 	c.api, err = c.start(apiServer, c.apiServerArgs(), 8*time.Second)
@@ -117,22 +127,22 @@ func (c *ControlPlane) StopAPI(ctx context.Context) error { return c.api.Stop(ct
 // StartComponents waits for the API server, and then launches the programs that need it.
 func (c *ControlPlane) StartComponents(ctx context.Context) error {
 	slow := time.AfterFunc(time.Minute, func() {
-		c.Log.Warn("The API server is slow to become ready; still waiting", "log", c.api.Status().LogFile)
+		c.log.Warn("The API server is slow to become ready; still waiting", "log", c.api.Status().LogFile)
 	})
 	defer slow.Stop()
 	if err := c.api.WaitReady(ctx, c.probe); err != nil {
 		return err
 	}
-	c.Log.Info("API server is ready", "kubeconfig", c.Kubeconfig())
+	c.log.Info("API server is ready", "kubeconfig", c.Kubeconfig())
 	for _, component := range []struct {
 		name string
 		leaf *pki.Leaf
 		args func(kubeconfig string) []string
 	}{{controllerManager, c.certs.manager, c.managerArgs}, {scheduler, c.certs.scheduler, c.schedulerArgs}} {
-		if _, enabled := c.Programs[component.name]; !enabled {
+		if _, enabled := c.programs[component.name]; !enabled {
 			continue
 		}
-		path := filepath.Join(c.Dir.TLS(), component.name+".kubeconfig")
+		path := filepath.Join(c.dir.TLS(), component.name+".kubeconfig")
 		if err := c.access(component.leaf).Write(path); err != nil {
 			return err
 		}
@@ -153,13 +163,13 @@ func (c *ControlPlane) StopComponents(ctx context.Context) {
 }
 
 func (c *ControlPlane) start(name string, args []string, grace time.Duration) (*process.Child, error) {
-	cfg := c.Config
-	exceptions := []string{".svc", "." + cfg.ClusterDomain, joinCIDRs(cfg.ClusterCIDR), joinCIDRs(cfg.ServiceCIDR), c.Ports.Direct().Addr().String()}
+	cfg := c.cfg
+	exceptions := []string{".svc", "." + cfg.ClusterDomain, joinCIDRs(cfg.ClusterCIDR), joinCIDRs(cfg.ServiceCIDR), c.ports.Direct().Addr().String()}
 	if name == apiServer {
 		// A node may have any address or name, and none must be sent to a proxy.
 		exceptions = []string{"*"}
 	}
-	return c.Children.Start(process.Spec{Name: name, Path: c.Programs[name], Args: args, Env: process.NoProxy(exceptions...), Grace: grace})
+	return c.children.Start(process.Spec{Name: name, Path: c.programs[name], Args: args, Env: process.NoProxy(exceptions...), Grace: grace})
 }
 
 func (c *ControlPlane) probe(ctx context.Context) error {

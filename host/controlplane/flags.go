@@ -10,15 +10,15 @@ import (
 )
 
 func (c *ControlPlane) apiServerArgs() []string {
-	cfg, a, etcd := c.Config, c.Authorities, c.Store.Access()
+	cfg, a, etcd := c.cfg, c.authorities, c.store.Access()
 	bind := "::"
-	if direct := c.Ports.Direct(); c.Ports.Inner.IsValid() || c.Ports.Bind.IsValid() {
+	if direct := c.ports.Direct(); c.ports.Inner.IsValid() || c.ports.Bind.IsValid() {
 		bind = direct.Addr().String()
 	}
 	flags := map[string]string{
 		"bind-address":      bind,
-		"secure-port":       strconv.Itoa(int(c.Ports.Direct().Port())),
-		"advertise-address": c.Ports.Advertised.String(),
+		"secure-port":       strconv.Itoa(int(c.ports.Direct().Port())),
+		"advertise-address": c.ports.Advertised.String(),
 		// It would publish its inner port. The roster keeps those endpoints instead.
 		"endpoint-reconciler-type": "none",
 		// Otherwise open watches hold up a stop for a minute.
@@ -80,15 +80,15 @@ func componentFlags(kubeconfig string) map[string]string {
 }
 
 func (c *ControlPlane) managerArgs(kubeconfig string) []string {
-	a, flags := c.Authorities, componentFlags(kubeconfig)
+	a, flags := c.authorities, componentFlags(kubeconfig)
 	flags["use-service-account-credentials"] = "true"
 	flags["service-account-private-key-file"] = a.ServiceKeyFile
 	flags["root-ca-file"] = a.Server.CertFile
 	flags["allocate-node-cidrs"] = "true"
-	flags["cluster-cidr"] = joinCIDRs(c.Config.ClusterCIDR)
-	flags["service-cluster-ip-range"] = joinCIDRs(c.Config.ServiceCIDR)
+	flags["cluster-cidr"] = joinCIDRs(c.cfg.ClusterCIDR)
+	flags["service-cluster-ip-range"] = joinCIDRs(c.cfg.ServiceCIDR)
 	// Its default is under /usr, which it would try to create.
-	flags["flex-volume-plugin-dir"] = c.Dir.Path("server", "volume-plugins")
+	flags["flex-volume-plugin-dir"] = c.dir.Path("server", "volume-plugins")
 	// No signer gets the server CA, or an approved request could pass for a server.
 	for signer, ca := range map[string][2]string{
 		"kube-apiserver-client": {a.Client.CertFile, a.Client.KeyFile},
@@ -97,11 +97,11 @@ func (c *ControlPlane) managerArgs(kubeconfig string) []string {
 	} {
 		flags["cluster-signing-"+signer+"-cert-file"], flags["cluster-signing-"+signer+"-key-file"] = ca[0], ca[1]
 	}
-	return process.Args(flags, c.Config.KubeControllerManagerArg)
+	return process.Args(flags, c.cfg.KubeControllerManagerArg)
 }
 
 func (c *ControlPlane) schedulerArgs(kubeconfig string) []string {
-	return process.Args(componentFlags(kubeconfig), c.Config.KubeSchedulerArg)
+	return process.Args(componentFlags(kubeconfig), c.cfg.KubeSchedulerArg)
 }
 
 func joinCIDRs(cidrs []netip.Prefix) string {
@@ -113,7 +113,7 @@ func joinCIDRs(cidrs []netip.Prefix) string {
 }
 
 func (c *ControlPlane) egressSelectorFile() string {
-	return c.Dir.Path("server", "egress-selector.yaml")
+	return c.dir.Path("server", "egress-selector.yaml")
 }
 
 // egressSelector sends all but etcd's traffic to the socket in every mode, so that policies always apply.
