@@ -102,8 +102,9 @@ func (l *Lab) newLog(name string) (*os.File, error) {
 func (l *Lab) close(t T) {
 	for _, h := range slices.Backward(l.allHosts()) {
 		h.PowerOff()
-		if t.Failed() && h.tools != "" {
-			// Pods' logs. A host that never ran a pod has none.
+		if t.Failed() {
+			// Many hosts have neither.
+			_ = os.CopyFS(filepath.Join(l.logDir, h.Name+"-children"), os.DirFS(filepath.Join(h.DataDir, "logs")))
 			_ = os.CopyFS(filepath.Join(l.logDir, h.Name+"-pods"), os.DirFS(filepath.Join(h.Dir, "root/var/log/pods")))
 		}
 	}
