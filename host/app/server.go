@@ -23,6 +23,7 @@ import (
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/roster"
 	"github.com/postern-project/postern/host/routes"
+	"github.com/postern-project/postern/host/snapshot"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
@@ -55,6 +56,7 @@ func Server(cfg *config.Config) fx.Option {
 		controlplane.Components,
 		roster.Enlist,
 		awaitSync,
+		snapshot.Module,
 
 		when(!cfg.DisableAgent, fx.Provide(ownNode), nodeRole(cfg)),
 		health.Ready,

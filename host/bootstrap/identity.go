@@ -4,6 +4,7 @@
 package bootstrap
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,7 +15,6 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/pki"
-	"github.com/postern-project/postern/host/textfile"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -31,21 +31,23 @@ type Identity struct {
 
 // ServerToken returns the configured token, or else the one in the data directory.
 func ServerToken(cfg *config.Config, dir datadir.Dir) (token.Token, error) {
-	if cfg.Token != "" {
+	// A command's configuration names token-file without having read it.
+	unread := cfg.Role == config.RoleClient && cfg.TokenFile != "" && !cfg.FromFlag("token")
+	if cfg.Token != "" && !unread {
 		return token.Parse(cfg.Token)
 	}
-	return readToken(dir.TokenFile())
+	return readToken(cmp.Or(cfg.TokenFile, dir.TokenFile()))
 }
 
 func readToken(path string) (token.Token, error) {
-	text, err := textfile.Read(path, 8*token.MaxLength)
+	text, err := config.ReadTokenFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return token.Token{}, fmt.Errorf("%w, and %s is missing; set token or token-file to the cluster's server token", ErrNoToken, path)
 	}
 	if err != nil {
 		return token.Token{}, err
 	}
-	t, err := token.Parse(string(text))
+	t, err := token.Parse(text)
 	if err != nil {
 		return t, fmt.Errorf("%s: %w", path, err)
 	}
@@ -75,8 +77,8 @@ func Read(dir datadir.Dir) (*Identity, error) {
 func (id *Identity) Write(dir datadir.Dir, stamp int64) error {
 	present, err := pki.ReadBundle(dir.TLS())
 	same := err == nil && present.Equal(id.Bundle)
-	if !same && !errors.Is(err, fs.ErrNotExist) {
-		if err := setAside(dir, stamp); err != nil {
+	if !same {
+		if err := id.setAside(dir, stamp, !errors.Is(err, fs.ErrNotExist)); err != nil {
 			return fmt.Errorf("keep the former CA keys: %w", err)
 		}
 	}
@@ -93,18 +95,18 @@ func (id *Identity) Write(dir datadir.Dir, stamp int64) error {
 	return id.Bundle.Write(dir.TLS())
 }
 
-func setAside(dir datadir.Dir, stamp int64) error {
-	former, err := os.ReadFile(dir.TokenFile())
-	if err == nil {
-		err = atomicfile.Write(filepath.Join(dir.TLS(), "token"), former, 0o600)
+// setAside keeps what former data would need to be opened again.
+func (id *Identity) setAside(dir datadir.Dir, stamp int64, haveKeys bool) error {
+	old := fmt.Sprintf("%s-old-%d", dir.TLS(), stamp)
+	if haveKeys {
+		if err := errors.Join(os.Rename(dir.TLS(), old), atomicfile.SyncDir(dir.Server())); err != nil {
+			return err
+		}
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if former, err := readToken(dir.TokenFile()); err == nil && former.Password != id.Secrets.Server {
+		return atomicfile.Write(filepath.Join(old, "token"), []byte(former.Text()+"\n"), 0o600)
 	}
-	if err := os.Rename(dir.TLS(), fmt.Sprintf("%s-old-%d", dir.TLS(), stamp)); err != nil {
-		return err
-	}
-	return atomicfile.SyncDir(dir.Server())
+	return nil
 }
 
 // writeToken leaves a file that is already right alone, so that a full disk does not stop a start.

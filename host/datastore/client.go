@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/pki"
@@ -112,19 +113,9 @@ func retry(ctx context.Context, log *slog.Logger, waiting string, attempt func(c
 			complain = time.Now().Add(complainEvery)
 			log.Warn(waiting, "cause", err)
 		}
-		if !pause(ctx, retryEvery) {
+		if !background.Pause(ctx, retryEvery) {
 			return fmt.Errorf("%w (%w)", context.Cause(ctx), err)
 		}
-	}
-}
-
-// pause reports whether ctx is still alive after d.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
 	}
 }
 

@@ -6,6 +6,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 const (
@@ -36,7 +38,7 @@ func newSession(ctx context.Context, client *clientv3.Client) (*concurrency.Sess
 
 // inSessions calls work for one session after another until ctx ends. Work's context ends with its session.
 func (s *Store) inSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
-	for ok := true; ok; ok = pause(ctx, retryEvery) {
+	for ok := true; ok; ok = background.Pause(ctx, retryEvery) {
 		session, release, err := newSession(ctx, s.client)
 		if err != nil {
 			continue // no quorum, which the health report shows

@@ -5,16 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/raft/v3/raftpb"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
-
-	"github.com/postern-project/postern/host/logging"
 )
 
 var (
@@ -29,28 +29,6 @@ type engine struct {
 	alive context.Context
 }
 
-// Guard returns a logger for etcd's code, which meets a full disk or a damaged
-// file by ending the process through its logger. Here the goroutine is parked
-// instead and fail gets the cause, so that the caller can stop in good order
-// and explain. The process must then exit soon.
-func Guard(log *slog.Logger, fail func(error)) *zap.Logger {
-	hook := parkHook(fail)
-	return logging.Zap(log.With("component", "etcd")).WithOptions(zap.WithFatalHook(hook), zap.WithPanicHook(hook))
-}
-
-type parkHook func(error)
-
-func (fail parkHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
-	err := fmt.Errorf("%w: %s", errFatal, entry.Message)
-	for _, field := range fields {
-		if cause, ok := field.Interface.(error); ok {
-			err = fmt.Errorf("%w: %w", err, cause)
-		}
-	}
-	fail(err)
-	select {}
-}
-
 // launch returns once etcd has opened its data, which is before it has a quorum.
 func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, error) {
 	alive, end := context.WithCancelCause(context.Background())
@@ -63,8 +41,7 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 			}
 			return nil
 		}),
-		// etcd repeats itself many times a second while a peer is down.
-		zap.WrapCore(func(core zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(core, time.Minute, 3, 0) }),
+		zap.WrapCore(quieten),
 	))
 	started := make(chan *embed.Etcd, 1)
 	go func() {
@@ -73,14 +50,9 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 				end(fmt.Errorf("%w: %v", errFatal, cause))
 			}
 		}()
-		etcd, err := embed.StartEtcd(&ec)
-		if errors.Is(err, syscall.EADDRINUSE) {
-			err = fmt.Errorf("%w; stop what uses that port, or move etcd's with etcd-arg", err)
-		} else if errors.Is(err, syscall.EADDRNOTAVAIL) {
-			err = fmt.Errorf("%w; set node-ip to an address of this host", err)
-		}
+		etcd, err := startEtcd(&ec)
 		if err != nil {
-			end(fmt.Errorf("start etcd: %w", err))
+			end(err)
 			return
 		}
 		started <- etcd
@@ -107,6 +79,37 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 	}
 }
 
+func startEtcd(ec *embed.Config) (*embed.Etcd, error) {
+	if err := ec.Validate(); err != nil {
+		return nil, fmt.Errorf("etcd-arg: %w", err)
+	}
+	hadData := HasData(ec.Dir)
+	etcd, err := embed.StartEtcd(ec)
+	_, network := errors.AsType[*net.OpError](err)
+	switch {
+	case err == nil:
+		return etcd, nil
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, fmt.Errorf("start etcd: %w; stop what uses that port, or move etcd's with etcd-arg", err)
+	case errors.Is(err, syscall.EADDRNOTAVAIL):
+		return nil, fmt.Errorf("start etcd: %w; set node-ip to an address of this host", err)
+	case hadData && !network:
+		return nil, fmt.Errorf("%w: %w", errFatal, err)
+	}
+	return nil, fmt.Errorf("start etcd: %w", err)
+}
+
+// hurry spares a sole member the election time-out, which is most of its start.
+func (e *engine) hurry() {
+	members := e.Server.Cluster().Members()
+	if len(members) == 1 && members[0].ID == e.Server.MemberID() && e.Server.Leader() == 0 && e.Server.AppliedIndex() > 0 && e.Server.Cfg.NewCluster {
+		e.Server.Backend().ForceCommit() // a new leader looks there for its term at once
+		id := uint64(members[0].ID)
+		// If raft ignores this, the time-out still comes.
+		_ = e.Server.Process(e.alive, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &id, To: &id})
+	}
+}
+
 // within returns a context that also ends with the engine.
 func (e *engine) within(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -119,15 +122,19 @@ func (e *engine) within(ctx context.Context) (context.Context, context.CancelFun
 
 // awaitReady waits until the member is part of a quorum, or until overdue, which it calls now and then, fails.
 func (e *engine) awaitReady(ctx context.Context, overdue func() error) error {
+	late := time.NewTicker(complainEvery)
+	defer late.Stop()
 	for {
+		e.hurry()
 		select {
+		case <-time.After(20 * time.Millisecond):
 		case <-e.Server.ReadyNotify():
 			return nil
 		case <-e.alive.Done():
 			return context.Cause(e.alive)
 		case <-ctx.Done():
 			return context.Cause(ctx)
-		case <-time.After(complainEvery):
+		case <-late.C:
 			if err := overdue(); err != nil {
 				return err
 			}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/types"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 const (
@@ -34,7 +36,7 @@ func (w learnerWatch) verdict(now time.Time) string {
 func (m *member) evictLearners(ctx context.Context) {
 	server := m.engine.Server
 	watches := map[types.ID]learnerWatch{}
-	for pause(ctx, time.Second) {
+	for background.Pause(ctx, time.Second) {
 		before := watches
 		watches = map[types.ID]learnerWatch{}
 		for _, learner := range server.Cluster().Members() {

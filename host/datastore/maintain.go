@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.etcd.io/etcd/server/v3/storage"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/etcdfile"
 )
 
@@ -58,7 +59,7 @@ func (m *member) maintain(ctx context.Context) {
 	if allWell && wasteful(server.Backend().Size(), server.Backend().SizeInUse(), m.quota()) {
 		if err := m.defragmentInTurn(ctx); err != nil && ctx.Err() == nil {
 			m.log.Warn("Cannot defragment etcd", "error", err)
-			pause(ctx, 10*time.Minute)
+			background.Pause(ctx, 10*time.Minute)
 		}
 	}
 }

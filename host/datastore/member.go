@@ -17,6 +17,7 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
@@ -157,11 +158,11 @@ func (m *member) tend(ctx context.Context) error {
 	defer cancel()
 	chores.Go(func() { m.evictLearners(ctx) })
 	chores.Go(func() {
-		for pause(ctx, maintainEvery) {
+		for background.Pause(ctx, maintainEvery) {
 			m.maintain(ctx)
 		}
 	})
-	for pause(ctx, surveyEvery) {
+	for background.Pause(ctx, surveyEvery) {
 		members := m.survey(ctx)
 		m.surveyed.Store(&members)
 		for _, other := range members {

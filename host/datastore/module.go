@@ -2,14 +2,18 @@ package datastore
 
 import (
 	"context"
+	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/admin"
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/supervisor"
 )
 
 // The admin routes of the member commands.
@@ -32,6 +36,9 @@ var Module = fx.Module("datastore", fx.Provide(
 	func(s *Store) controllers.Elector { return s },
 	func(s *Store) controllers.Out { return controllers.Out{Controller: newDepartures(s)} },
 	func(s *Store) health.Out { return health.Out{Check: health.Check{Name: "etcd", Report: s.Report}} },
+	func(s *Store, gate *join.Gate) supervisor.Out {
+		return supervisor.Out{Route: supervisor.Route{Pattern: "GET " + bootstrap.OfferPath, Handler: gate.Servers(http.HandlerFunc(s.ServeOffer))}}
+	},
 	func(s *Store) admin.Outs {
 		return admin.Outs{Routes: []admin.Route{
 			admin.JSON(MembersPath, func(ctx context.Context, _ struct{}) ([]Member, error) { return s.Members(ctx) }),

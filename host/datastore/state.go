@@ -62,6 +62,17 @@ func HasData(etcdDir string) bool { return wal.Exist(etcdfile.WALPath(etcdDir)) 
 // outside server/db, to tell a server that lost its data from a first one.
 func PeersMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "etcd-has-peers") }
 
+// ForgetPast removes the markers that guard against an empty start, once a reset has made this server a cluster of one.
+func ForgetPast(dir datadir.Dir) error {
+	return errors.Join(os.RemoveAll(PeersMarker(dir)), os.RemoveAll(externalMarker(dir)))
+}
+
+// Incomplete reports whether etcdDir belongs to a server that never finished joining.
+func Incomplete(etcdDir string) bool {
+	st, _ := readState(etcdDir) // a damaged record must not stand in the way of a repair
+	return st.Joining
+}
+
 // OldDir returns an unused name under which former data can be kept, and the time in it.
 func OldDir(dir datadir.Dir) (path string, stamp int64) {
 	for stamp = time.Now().Unix(); ; stamp++ {
@@ -73,4 +84,6 @@ func OldDir(dir datadir.Dir) (path string, stamp int64) {
 }
 
 // OldDirAt is the name of the data that was set aside at stamp.
-func OldDirAt(dir datadir.Dir, stamp int64) string { return fmt.Sprintf("%s-old-%d", dir.Etcd(), stamp) }
+func OldDirAt(dir datadir.Dir, stamp int64) string {
+	return fmt.Sprintf("%s-old-%d", dir.Etcd(), stamp)
+}

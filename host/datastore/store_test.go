@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/datastore"
@@ -200,4 +201,25 @@ func TestServersOnAnExternalEtcdShareKeysAndOneLeader(t *testing.T) {
 	b.Stop(t)
 	b.Args = b.Args[:len(b.Args)-len(external)]
 	storetest.Refused(t, b.Start(t), "last ran with datastore-endpoint")
+}
+
+func TestWastedSpaceIsGivenBack(t *testing.T) {
+	s := storetest.Started(t, "one", "--etcd-arg=quota-backend-bytes=16000000")
+	value := strings.Repeat("x", 500_000)
+	var revision int64
+	for range 20 {
+		revision = s.Put(t, "k", value)
+	}
+	_, err := s.Client().Compact(t.Context(), revision, clientv3.WithCompactPhysical())
+	must(t, err)
+	for ctx, _ := within(t); ; <-time.After(100 * time.Millisecond) {
+		s.Put(t, "tick", "") // freed pages are counted at the next commit
+		members, err := s.Members(ctx)
+		if must(t, err, ctx.Err()); members[0].Healthy && members[0].DBSize < 2_000_000 {
+			break
+		}
+	}
+	if s.Get(t, "k") != value {
+		t.Fatal("defragmenting lost data")
+	}
 }

@@ -59,7 +59,7 @@ func damaged(dir datadir.Dir, cause error) error {
 
 func damageCure(dir datadir.Dir) string {
 	return fmt.Sprintf("if other servers run, move %s away and start with server set, to rejoin; "+
-		"otherwise restore a snapshot with --cluster-reset --cluster-reset-restore-path", dir.Etcd())
+		"otherwise try --cluster-reset, or restore a snapshot with --cluster-reset --cluster-reset-restore-path", dir.Etcd())
 }
 
 type embeddedVault struct {

@@ -14,8 +14,10 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
+	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -69,6 +71,15 @@ func Get(path, key string) (value []byte, err error) {
 		return nil
 	})
 	return value, err
+}
+
+// Walk reads every page and record of a database or an uncompressed snapshot.
+func Walk(path string) (status snapshot.Status, err error) {
+	err = view(path, func(*bolt.Tx, *bolt.Bucket) error {
+		status, err = snapshot.NewV3(zap.NewNop()).Status(path)
+		return err
+	})
+	return status, err
 }
 
 // view turns the panics and faults with which bbolt meets a damaged file into errors.

@@ -1,0 +1,99 @@
+package datastore
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
+
+	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/nodeinfo"
+)
+
+// A Seat is this server's member as a reset needs it: able to run on data that is not live yet, out of everyone's reach.
+type Seat struct {
+	config *embed.Config
+	log    *slog.Logger
+}
+
+// NewSeat returns the Seat that a start with cfg would take.
+func NewSeat(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*Seat, error) {
+	node, err := nodeinfo.Describe(cfg)
+	if err != nil {
+		return nil, err
+	}
+	ec, err := memberConfig(cfg, dir, node)
+	if err != nil {
+		return nil, err
+	}
+	// Not even loopback is open, where an API server left over from a crash would connect and write.
+	ec.ListenPeerUrls, ec.ListenClientUrls, ec.ListenClientHttpUrls, ec.ListenMetricsUrls = nil, nil, nil, nil
+	// Data over the size limit is dealt with by the next start.
+	ec.QuotaBackendBytes = -1
+	return &Seat{config: ec, log: log}, nil
+}
+
+// Name is the member's name.
+func (s *Seat) Name() string { return s.config.Name }
+
+// PeerURL is where other members will reach it.
+func (s *Seat) PeerURL() string { return s.config.AdvertisePeerUrls[0].String() }
+
+// Replay runs the one-member cluster in etcdDir until its database holds all of its log.
+func (s *Seat) Replay(ctx context.Context, etcdDir string) error {
+	return s.run(ctx, etcdDir, func(ctx context.Context, _ *engine, client *clientv3.Client) error {
+		_, err := client.Get(ctx, lineageKey)
+		return err
+	})
+}
+
+// Found proves that the one-member cluster in etcdDir starts and takes writes,
+// and marks it as the successor of the live one. It drops what was bound to the
+// former members: their alarms, and the keys under the given prefixes.
+func (s *Seat) Found(ctx context.Context, etcdDir string, prefixes ...string) error {
+	former, _ := readState(s.config.Dir) // the live data may be damaged or gone
+	return s.run(ctx, etcdDir, func(ctx context.Context, e *engine, client *clientv3.Client) error {
+		s.log.Info("Checking the new data in an etcd that accepts no connections")
+		if _, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{}); err != nil {
+			return err
+		}
+		for _, prefix := range append(prefixes, leaderPrefix+"/", settingsPrefix, defragLock+"/") {
+			if _, err := client.Delete(ctx, prefix, clientv3.WithPrefix()); err != nil {
+				return err
+			}
+		}
+		lineage, err := ensureLineage(ctx, client, e.Server.Cluster().ID().String(), s.Name(), former.Lineage)
+		if err != nil {
+			return err
+		}
+		s.log.Info("The new data takes reads and writes", "revision", e.Server.KV().Rev())
+		return state{PeerURL: s.PeerURL(), Lineage: lineage}.write(etcdDir)
+	})
+}
+
+func (s *Seat) run(ctx context.Context, etcdDir string, use func(context.Context, *engine, *clientv3.Client) error) error {
+	ec := *s.config
+	ec.Dir = etcdDir
+	e, err := launch(ctx, ec, s.log)
+	if err != nil {
+		return err
+	}
+	running, cancel := e.within(ctx)
+	defer cancel()
+	if err = e.awaitReady(running, func() error { return nil }); err == nil {
+		client := v3client.New(e.Server)
+		err = use(running, e, client)
+		_ = client.Close() // its error only says that it is closed
+	}
+	if err != nil && running.Err() != nil {
+		err = context.Cause(running)
+	}
+	if closeErr := e.close(context.WithoutCancel(ctx)); !errors.Is(err, closeErr) {
+		err = errors.Join(err, closeErr)
+	}
+	return err
+}

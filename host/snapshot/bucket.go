@@ -1,0 +1,185 @@
+package snapshot
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/credentials"
+
+	"github.com/postern-project/postern/host/etcdfile"
+	"github.com/postern-project/postern/host/textfile"
+)
+
+const (
+	onDemandKey = "Postern-On-Demand"
+	maxCASize   = 1 << 20
+)
+
+// bucket holds snapshots as the objects directly in one folder of an S3 bucket.
+type bucket struct {
+	client    *minio.Client
+	transport *http.Transport
+	name      string
+	prefix    string // empty, or ends in a slash
+	timeout   time.Duration
+}
+
+func newBucket(s Settings) (*bucket, error) {
+	if s.EtcdS3Bucket == "" {
+		return nil, errors.New("S3 needs a bucket; set etcd-s3-bucket")
+	}
+	transport, err := s3Transport(s)
+	if err != nil {
+		return nil, err
+	}
+	keys := credentials.NewStaticV4(s.EtcdS3AccessKey, s.EtcdS3SecretKey, s.EtcdS3SessionToken)
+	lookups := map[string]minio.BucketLookupType{"dns": minio.BucketLookupDNS, "path": minio.BucketLookupPath}
+	scheme := "https://"
+	if s.EtcdS3Insecure {
+		scheme = "http://"
+	}
+	client, err := minio.New(strings.TrimSuffix(strings.TrimPrefix(s.EtcdS3Endpoint, scheme), "/"), &minio.Options{
+		Creds: keys, Secure: !s.EtcdS3Insecure, Region: s.EtcdS3Region, Transport: transport,
+		BucketLookup: lookups[s.EtcdS3BucketLookupType], MaxRetries: 4,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("etcd-s3-endpoint: give HOST or HOST:PORT, and set etcd-s3-insecure for plain HTTP: %w", err)
+	}
+	b := &bucket{client: client, transport: transport, name: s.EtcdS3Bucket, timeout: s.EtcdS3Timeout}
+	if folder := strings.Trim(s.EtcdS3Folder, "/"); folder != "" {
+		b.prefix = folder + "/"
+	}
+	return b, nil
+}
+
+func s3Transport(s Settings) (*http.Transport, error) {
+	transport, err := minio.DefaultTransport(true)
+	if err != nil {
+		return nil, err
+	}
+	transport.TLSClientConfig.InsecureSkipVerify = s.EtcdS3SkipSSLVerify
+	if s.EtcdS3EndpointCA != "" {
+		text, err := textfile.Read(s.EtcdS3EndpointCA, maxCASize)
+		if err != nil {
+			return nil, fmt.Errorf("etcd-s3-endpoint-ca: %w", err)
+		}
+		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
+		if !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(text) {
+			return nil, fmt.Errorf("etcd-s3-endpoint-ca: %s holds no PEM certificate", s.EtcdS3EndpointCA)
+		}
+	}
+	if s.EtcdS3Proxy != "" {
+		proxy, err := url.Parse(s.EtcdS3Proxy)
+		if err != nil {
+			return nil, errors.New("etcd-s3-proxy is not a URL") // the parser's error would repeat its password
+		}
+		transport.Proxy = http.ProxyURL(proxy)
+	}
+	return transport, nil
+}
+
+func (b *bucket) location(name string) string { return "s3://" + b.name + "/" + b.prefix + name }
+
+// do bounds one operation, and names the object in its error.
+func (b *bucket) do(ctx context.Context, verb, name string, operation func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, b.timeout)
+	defer cancel()
+	defer b.transport.CloseIdleConnections()
+	err := operation(ctx)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("not done within %s (etcd-s3-timeout)", b.timeout)
+	}
+	if err != nil {
+		return fmt.Errorf("%s %s: %w", verb, b.location(name), err)
+	}
+	return nil
+}
+
+func (b *bucket) list(ctx context.Context) (files []File, err error) {
+	err = b.do(ctx, "list", "", func(ctx context.Context) error {
+		for object := range b.client.ListObjectsIter(ctx, b.name, minio.ListObjectsOptions{Prefix: b.prefix}) {
+			if object.Err != nil {
+				return object.Err
+			}
+			name := strings.TrimPrefix(object.Key, b.prefix)
+			if _, created, ok := parseName(name); ok {
+				files = append(files, File{Name: name, Location: b.location(name), Size: object.Size, Created: created})
+			}
+		}
+		return ctx.Err()
+	})
+	return files, err
+}
+
+func (b *bucket) remove(ctx context.Context, name string) error {
+	return b.do(ctx, "delete", name, func(ctx context.Context) error {
+		return b.client.RemoveObject(ctx, b.name, b.prefix+name, minio.RemoveObjectOptions{})
+	})
+}
+
+func (b *bucket) onDemand(ctx context.Context, name string) (marked bool, err error) {
+	err = b.do(ctx, "read", name, func(ctx context.Context) error {
+		object, err := b.client.StatObject(ctx, b.name, b.prefix+name, minio.StatObjectOptions{})
+		marked = object.Metadata.Get("X-Amz-Meta-"+onDemandKey) != ""
+		return err
+	})
+	return marked, err
+}
+
+// upload copies the local snapshot at path. The service checks each part against its MD5.
+func (b *bucket) upload(ctx context.Context, path string, file File, onDemand bool, report func(etcdfile.Progress)) (File, error) {
+	options := minio.PutObjectOptions{
+		ContentType: "application/octet-stream", SendContentMd5: true,
+		Progress: &meterReader{meter: etcdfile.NewMeter(ctx, "uploading", file.Size, report)},
+	}
+	if onDemand {
+		options.UserMetadata = map[string]string{onDemandKey: "true"}
+	}
+	file.Location = b.location(file.Name)
+	return file, b.do(ctx, "upload", file.Name, func(ctx context.Context) error {
+		_, err := b.client.FPutObject(ctx, b.name, b.prefix+file.Name, path, options)
+		return err
+	})
+}
+
+// meterReader is a Meter in the shape that minio wants: it "reads" what has been sent.
+type meterReader struct {
+	mu    sync.Mutex
+	meter *etcdfile.Meter
+}
+
+func (r *meterReader) Read(sent []byte) (int, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.meter.Write(sent)
+}
+
+func (b *bucket) download(ctx context.Context, name string, scratch directory, report func(etcdfile.Progress)) (string, error) {
+	path := scratch.path("downloaded")
+	return path, b.do(ctx, "download", name, func(ctx context.Context) error {
+		body, object, _, err := minio.Core{Client: b.client}.GetObject(ctx, b.name, b.prefix+name, minio.GetObjectOptions{})
+		if err != nil {
+			return err
+		}
+		defer body.Close()
+		if err := etcdfile.NeedSpace(string(scratch), max(object.Size, 0)); err != nil {
+			return err
+		}
+		out, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		if err != nil {
+			return err
+		}
+		_, err = io.Copy(io.MultiWriter(out, etcdfile.NewMeter(ctx, "downloading", object.Size, report)), io.LimitReader(body, object.Size))
+		return errors.Join(err, out.Close())
+	})
+}

@@ -1,0 +1,140 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/etcdfile"
+)
+
+const partialSuffix = ".partial"
+
+// directory holds snapshots as files. What else it puts there is hidden.
+type directory string
+
+func (d directory) path(name string) string { return filepath.Join(string(d), name) }
+
+func (d directory) marker(name string) string { return d.path("." + name + ".on-demand") }
+
+func (d directory) describe(name string) (File, error) {
+	_, created, ok := parseName(name)
+	info, err := os.Stat(d.path(name))
+	if err != nil {
+		return File{}, err
+	}
+	if !ok || !info.Mode().IsRegular() {
+		return File{}, fs.ErrNotExist
+	}
+	return File{Name: name, Location: "file://" + d.path(name), Size: info.Size(), Created: created}, nil
+}
+
+func (d directory) list(context.Context) ([]File, error) {
+	entries, err := os.ReadDir(string(d))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var files []File
+	for _, entry := range entries {
+		if file, err := d.describe(entry.Name()); err == nil {
+			files = append(files, file)
+		}
+	}
+	return files, nil
+}
+
+func (d directory) remove(_ context.Context, name string) error {
+	if err := os.Remove(d.path(name)); err != nil {
+		return err
+	}
+	return os.RemoveAll(d.marker(name))
+}
+
+func (d directory) onDemand(_ context.Context, name string) (bool, error) {
+	_, err := os.Stat(d.marker(name))
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// freeName never returns a name in use: two snapshots within a second are dated a second apart.
+func (d directory) freeName(series string, now time.Time) string {
+	for ; ; now = now.Add(time.Second) {
+		name := fileName(series, now)
+		_, plainErr := os.Lstat(d.path(name))
+		if _, zipErr := os.Lstat(d.path(name + zipSuffix)); plainErr != nil && zipErr != nil {
+			return name
+		}
+	}
+}
+
+// sweep removes what a crash left of this node's saves. Other servers may share the directory.
+func (d directory) sweep(node string) {
+	entries, _ := os.ReadDir(string(d)) // the save that follows reports a directory that is unusable
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), ".") && strings.HasSuffix(entry.Name(), "@"+node+partialSuffix) {
+			_ = os.Remove(d.path(entry.Name()))
+		}
+	}
+}
+
+// A draft is a snapshot that is not yet under its name.
+type draft struct {
+	dir  directory
+	name string
+	file *os.File
+}
+
+func (d directory) begin(s Settings) (*draft, error) {
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
+		return nil, err
+	}
+	d.sweep(s.Node)
+	name := d.freeName(s.series(), time.Now())
+	if s.EtcdSnapshotCompress {
+		name += zipSuffix
+	}
+	file, err := os.CreateTemp(string(d), ".*@"+s.Node+partialSuffix)
+	return &draft{dir: d, name: name, file: file}, err
+}
+
+func (f *draft) fill(ctx context.Context, db datastore.Database, report func(etcdfile.Progress)) error {
+	entry, zipped := strings.CutSuffix(f.name, zipSuffix)
+	if !zipped {
+		entry = ""
+	}
+	return etcdfile.WriteSnapshot(f.file, db, entry, etcdfile.NewMeter(ctx, "saving", db.Size(), report))
+}
+
+// publish gives the draft its name, once it is on disk and reads back whole.
+func (f *draft) publish(ctx context.Context, markOnDemand bool, report func(etcdfile.Progress)) (File, error) {
+	synced := make(chan error, 1)
+	go func() { synced <- f.file.Sync() }()
+	err := errors.Join(etcdfile.CheckSnapshot(ctx, f.file.Name(), report), <-synced, f.file.Close())
+	if err == nil && markOnDemand {
+		err = atomicfile.Write(f.dir.marker(f.name), nil, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(f.file.Name(), f.dir.path(f.name))
+	}
+	if err == nil {
+		err = atomicfile.SyncDir(string(f.dir))
+	}
+	if err != nil {
+		return File{}, err
+	}
+	return f.dir.describe(f.name)
+}
+
+// discard does nothing after publish.
+func (f *draft) discard() {
+	_ = f.file.Close()
+	_ = os.Remove(f.file.Name())
+}
