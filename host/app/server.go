@@ -7,6 +7,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/agent"
+	"github.com/postern-project/postern/host/attendance"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/certificates"
 	"github.com/postern-project/postern/host/config"
@@ -50,6 +51,7 @@ func Server(cfg *config.Config) fx.Option {
 		supervisor.Module,
 		fx.Provide(self),
 		egress.Module,
+		attendance.Module,
 
 		controlplane.Module,
 		controllers.Module,
