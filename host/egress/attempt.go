@@ -42,7 +42,7 @@ func (a *attempt) run(ctx context.Context) outcome {
 		return failed(f)
 	}
 	a.began = time.Now()
-	for {
+	for pause := a.timing.reask; ; pause = min(2*pause, 10*a.timing.reask) {
 		index, agents := a.index.Changed(), a.tunnels.Changed()
 		a.trace.restart()
 		o := a.toTarget(ctx)
@@ -57,7 +57,7 @@ func (a *attempt) run(ctx context.Context) outcome {
 		}
 		// A busy cluster changes all the time.
 		select {
-		case <-time.After(a.timing.reask):
+		case <-time.After(pause):
 		case <-wait.Done():
 		}
 		expired := wait.Err() != nil

@@ -12,9 +12,13 @@ import (
 	"github.com/postern-project/postern/host/socket"
 )
 
-// hangUpCheck paces the look at a client that has finished writing, and so can
-// leave without any read noticing.
-const hangUpCheck = time.Second
+const (
+	// hangUpCheck paces the look at a client, which can leave without any read
+	// noticing: after its half-close, or while the destination does not read.
+	hangUpCheck = 2 * time.Second
+	// lingerChecks is how long what such a client sent may make no progress.
+	lingerChecks = 3
+)
 
 var relayBuffers = socket.NewPool(128 << 10)
 
@@ -74,46 +78,58 @@ func (s *directStream) Splice(conn net.Conn) {
 		s.Reset()
 		client.Reset()
 	}
-	down := make(chan struct{})
+	up, down := make(chan struct{}), make(chan struct{})
 	go func() {
-		defer close(down)
-		if relay(client, s.Socket, &s.down) != nil {
+		defer close(up)
+		// A destination that stopped reading may still have an answer on its way.
+		if readErr, _ := relay(s.Socket, client, &s.up); readErr != nil {
 			abort()
 		}
 	}()
-	// A destination that stopped reading may still have an answer on its way,
-	// so a failure upward only hastens the end.
-	_ = relay(s.Socket, client, &s.up)
+	go func() {
+		defer close(down)
+		if errors.Join(relay(client, s.Socket, &s.down)) != nil {
+			abort()
+		}
+	}()
 	check := time.NewTicker(hangUpCheck)
 	defer check.Stop()
-	for {
-		if client.HungUp() {
-			_ = s.Close()
-		}
+	for sent, stalled := int64(0), 0; up != nil || down != nil; {
 		select {
+		case <-up:
+			up = nil
 		case <-down:
-			_, _ = s.Close(), client.Close()
-			return
+			down = nil
 		case <-check.C:
+			if stalled++; sent != s.up.Load() {
+				sent, stalled = s.up.Load(), 0
+			}
+		}
+		switch {
+		case up == nil && client.HungUp():
+			_ = s.Close()
+		case stalled >= lingerChecks && client.HungUp():
+			abort()
 		}
 	}
+	_, _ = s.Close(), client.Close()
 }
 
 // relay holds a buffer only while bytes are on their way.
-func relay(to, from socket.Socket, count *atomic.Int64) error {
+func relay(to, from socket.Socket, count *atomic.Int64) (readErr, writeErr error) {
 	for {
 		buf, err := from.Borrow(relayBuffers)
 		if errors.Is(err, io.EOF) {
-			return to.CloseWrite()
+			return nil, to.CloseWrite()
 		}
 		if err != nil {
-			return err
+			return err, nil
 		}
 		n, err := to.Write(buf.Bytes)
 		buf.Release()
 		count.Add(int64(n))
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
 }
