@@ -1,6 +1,9 @@
 package main
 
 import (
+	"context"
+	"errors"
+
 	"github.com/spf13/cobra"
 
 	"github.com/postern-project/postern/host/admin"
@@ -34,4 +37,21 @@ func callServer[Out, In any](cmd *cobra.Command, path string, in In) (Out, error
 		return none, err
 	}
 	return admin.Call[In, Out](cmd.Context(), client, path, in)
+}
+
+// callEitherRole asks the running server, or else the running agent.
+func callEitherRole[Out any](ctx context.Context, cmd *cobra.Command, path string) (answer Out, err error) {
+	cfg, err := clientConfig(cmd)
+	if err != nil {
+		return answer, err
+	}
+	ask := func(role config.Role) (Out, error) {
+		return admin.Call[struct{}, Out](ctx, admin.NewClient(admin.Socket(datadir.Dir(cfg.DataDir), role)), path, struct{}{})
+	}
+	if answer, err = ask(config.RoleServer); errors.Is(err, admin.ErrNotRunning) {
+		if fromAgent, agentErr := ask(config.RoleAgent); !errors.Is(agentErr, admin.ErrNotRunning) {
+			return fromAgent, agentErr
+		}
+	}
+	return answer, err
 }

@@ -10,9 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/postern-project/postern/host/admin"
-	"github.com/postern-project/postern/host/config"
-	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/plaintext"
 )
@@ -55,22 +52,9 @@ policies and certificates. The exit status is 1 if any of them is unhealthy.`,
 }
 
 func fetchStatus(cmd *cobra.Command) (health.Report, error) {
-	cfg, err := clientConfig(cmd)
-	if err != nil {
-		return health.Report{}, err
-	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), statusTimeout)
 	defer cancel()
-	ask := func(role config.Role) (health.Report, error) {
-		client := admin.NewClient(admin.Socket(datadir.Dir(cfg.DataDir), role))
-		return admin.Call[struct{}, health.Report](ctx, client, health.StatusPath, struct{}{})
-	}
-	report, err := ask(config.RoleServer)
-	if errors.Is(err, admin.ErrNotRunning) {
-		if agentReport, agentErr := ask(config.RoleAgent); !errors.Is(agentErr, admin.ErrNotRunning) {
-			report, err = agentReport, agentErr
-		}
-	}
+	report, err := callEitherRole[health.Report](ctx, cmd, health.StatusPath)
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("postern did not answer within %s; check that its process is not stopped or out of memory", statusTimeout)
 	}

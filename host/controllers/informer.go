@@ -3,6 +3,7 @@ package controllers
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net/url"
 	"reflect"
@@ -39,7 +40,7 @@ func newInformer[O, L runtime.Object, T any](log *slog.Logger, client kubernetes
 			return untilAnswered(ctx, log, func() (L, error) { return source.List(ctx, opts) })
 		},
 		WatchFuncWithContext: func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
-			return untilAnswered(ctx, log, func() (watch.Interface, error) { return source.Watch(ctx, opts) })
+			return untilAnswered(ctx, log, func() (watch.Interface, error) { return unlessCut(source.Watch(ctx, opts)) })
 		},
 	}
 	example := reflect.New(kind).Interface().(O)
@@ -50,6 +51,15 @@ func newInformer[O, L runtime.Object, T any](log *slog.Logger, client kubernetes
 		}
 		return obj, nil // an object may pass through twice
 	})
+}
+
+// unlessCut brings back the error that client-go hides in an empty watch when a
+// connection closes unanswered, as it does at a proxy whose API server is down.
+func unlessCut(w watch.Interface, err error) (watch.Interface, error) {
+	if reflect.TypeOf(w) == reflect.TypeOf(watch.NewEmptyWatch()) {
+		return nil, &url.Error{Op: "Watch", Err: io.ErrUnexpectedEOF}
+	}
+	return w, err
 }
 
 // untilAnswered repeats a request while the API server is down or starting.

@@ -2,8 +2,11 @@ package logging
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"maps"
+	"net"
+	"net/http"
 	"slices"
 
 	"go.uber.org/zap"
@@ -42,8 +45,18 @@ func (c zapCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapc
 }
 
 func (c zapCore) Write(entry zapcore.Entry, fields []zapcore.Field) error {
-	c.log.LogAttrs(context.Background(), slogLevel(entry.Level), entry.Message, attrs(fields)...)
+	level := slogLevel(entry.Level)
+	if entry.Level <= zapcore.ErrorLevel && slices.ContainsFunc(fields, closedListener) {
+		level = slog.LevelDebug
+	}
+	c.log.LogAttrs(context.Background(), level, entry.Message, attrs(fields)...)
 	return nil
+}
+
+// closedListener recognises the errors that etcd reports at every clean stop.
+func closedListener(field zapcore.Field) bool {
+	err, _ := field.Interface.(error)
+	return errors.Is(err, net.ErrClosed) || errors.Is(err, http.ErrServerClosed)
 }
 
 func (zapCore) Sync() error { return nil }

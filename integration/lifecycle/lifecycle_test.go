@@ -48,7 +48,7 @@ func TestServerKeepsItsChildrenAndLeavesNone(t *testing.T) {
 		}
 	})
 	t.Run("a user's flag overrides ours", func(t *testing.T) {
-		admin.Kubectl(t, "get", "--raw", "/debug/pprof/cmdline").OK(t)
+		admin.Kubectl(t, "get", "--raw", "/debug/pprof/").OK(t)
 	})
 	t.Run("the kubernetes Service leads to the public port", func(t *testing.T) {
 		admin.WaitKubectl(t, host.Address(6443), "get", "endpointslice", "kubernetes", "-o", "jsonpath={.endpoints[*].addresses[0]}:{.ports[0].port}")
