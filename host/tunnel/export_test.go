@@ -4,8 +4,8 @@ import "time"
 
 // Limits lets a test shrink what it would otherwise have to reach or wait for. Zero keeps the default.
 type Limits struct {
-	Streams, PendingDials, PendingPerTarget, Lanes int
-	Heartbeat, DialTimeout, DialWait, Linger       time.Duration
+	Streams, PendingDials, PendingPerTarget, Lanes        int
+	Heartbeat, DialTimeout, DialWait, Linger, ServerDrain time.Duration
 }
 
 func (l Limits) apply(to *limits) {
@@ -18,6 +18,7 @@ func (l Limits) apply(to *limits) {
 	override(&to.dialWait, l.DialWait)
 	override(&to.comeBack, l.DialWait)
 	override(&to.linger, l.Linger)
+	override(&to.serverDrain, l.ServerDrain)
 }
 
 func override[T int | time.Duration](field *T, value T) {
@@ -56,3 +57,12 @@ const (
 	BulkBytes = bulkBytes
 	MaxWindow = maxWindow
 )
+
+// PastCrossing returns a condition: a dial that is pending now would no longer be retried if the session ended.
+func PastCrossing(s *Server, node string) func() bool {
+	began := time.Now()
+	return func() bool {
+		agent, _ := s.Agent(node)
+		return agent.RTT > 0 && time.Since(began) > crossing+2*agent.RTT
+	}
+}
