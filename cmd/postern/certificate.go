@@ -78,7 +78,7 @@ func certificateRotateCommand() *cobra.Command {
 		Example: "  postern certificate rotate",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			names, err := callEitherRole[[]string](cmd.Context(), cmd, certificates.RotatePath)
+			names, err := callServer[[]string](cmd, certificates.RotatePath, struct{}{})
 			if errors.Is(err, admin.ErrNotRunning) {
 				return fmt.Errorf("%w (a start renews each certificate that is due)", err)
 			}

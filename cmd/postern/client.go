@@ -1,8 +1,7 @@
 package main
 
 import (
-	"context"
-	"errors"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -21,12 +20,19 @@ func clientConfig(cmd *cobra.Command) (*config.Config, error) {
 	return config.Load(cmd.Flags(), config.RoleClient)
 }
 
+// adminClient reaches the server or the agent that the command's flags lead to.
 func adminClient(cmd *cobra.Command) (*admin.Client, error) {
 	cfg, err := clientConfig(cmd)
+	// A slip in a file must not lock an operator out of the server that still runs.
+	if dir := cmd.Flag("data-dir"); err != nil && dir.Changed && !cmd.Flag("config").Changed {
+		first, _, _ := strings.Cut(err.Error(), "\n")
+		warn(cmd, first)
+		cfg, err = config.Parse(config.RoleClient, "--data-dir", dir.Value.String())
+	}
 	if err != nil {
 		return nil, err
 	}
-	return admin.NewClient(datadir.Dir(cfg.DataDir).AdminSocket()), nil
+	return admin.NewClient(admin.Find(datadir.Dir(cfg.DataDir))), nil
 }
 
 // callServer asks the running server that the command's flags lead to.
@@ -37,21 +43,4 @@ func callServer[Out, In any](cmd *cobra.Command, path string, in In) (Out, error
 		return none, err
 	}
 	return admin.Call[In, Out](cmd.Context(), client, path, in)
-}
-
-// callEitherRole asks the running server, or else the running agent.
-func callEitherRole[Out any](ctx context.Context, cmd *cobra.Command, path string) (answer Out, err error) {
-	cfg, err := clientConfig(cmd)
-	if err != nil {
-		return answer, err
-	}
-	ask := func(role config.Role) (Out, error) {
-		return admin.Call[struct{}, Out](ctx, admin.NewClient(admin.Socket(datadir.Dir(cfg.DataDir), role)), path, struct{}{})
-	}
-	if answer, err = ask(config.RoleServer); errors.Is(err, admin.ErrNotRunning) {
-		if fromAgent, agentErr := ask(config.RoleAgent); !errors.Is(agentErr, admin.ErrNotRunning) {
-			return fromAgent, agentErr
-		}
-	}
-	return answer, err
 }

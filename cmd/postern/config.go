@@ -97,7 +97,7 @@ func printConfig(cmd *cobra.Command, cfg *config.Config) error {
 		checked.Policies = append(checked.Policies, checkedPolicy{name, p.Mode, p.OnFailure, p.Timeout.String(), p.MemoryLimit, p.SHA256})
 	}
 	for _, warning := range cfg.Warnings {
-		cmd.PrintErrln("Warning:", plaintext.Line(warning, maxCellSize))
+		warn(cmd, warning)
 	}
 	if wantsJSON(cmd) {
 		return printJSON(cmd.OutOrStdout(), checked)

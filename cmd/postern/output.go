@@ -49,6 +49,10 @@ func wantsJSON(cmd *cobra.Command) bool {
 	return flag != nil && flag.Value.String() == string(formatJSON)
 }
 
+func warn(cmd *cobra.Command, text string) {
+	cmd.PrintErrln("Warning:", plaintext.Line(text, maxCellSize))
+}
+
 // printList prints value with -o json, and otherwise the rows as a table.
 func printList[T any](cmd *cobra.Command, value T, header []string, rows [][]string) error {
 	if wantsJSON(cmd) {

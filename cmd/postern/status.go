@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/postern-project/postern/host/admin"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/plaintext"
 )
@@ -52,9 +53,13 @@ policies and certificates. The exit status is 1 if any of them is unhealthy.`,
 }
 
 func fetchStatus(cmd *cobra.Command) (health.Report, error) {
+	client, err := adminClient(cmd)
+	if err != nil {
+		return health.Report{}, err
+	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), statusTimeout)
 	defer cancel()
-	report, err := callEitherRole[health.Report](ctx, cmd, health.StatusPath)
+	report, err := admin.Call[struct{}, health.Report](ctx, client, health.StatusPath, struct{}{})
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("postern did not answer within %s; check that its process is not stopped or out of memory", statusTimeout)
 	}

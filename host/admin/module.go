@@ -5,6 +5,7 @@ package admin
 import (
 	"log/slog"
 	"net/http"
+	"os"
 
 	"go.uber.org/fx"
 
@@ -45,6 +46,17 @@ func Socket(dir datadir.Dir, role config.Role) string {
 		return dir.Path("agent", "admin.sock")
 	}
 	return dir.AdminSocket()
+}
+
+// Find returns the socket of the process that used the directory last, or the server's if none is there.
+func Find(dir datadir.Dir) string {
+	server, agent := Socket(dir, config.RoleServer), Socket(dir, config.RoleAgent)
+	if ofAgent, err := os.Stat(agent); err == nil {
+		if ofServer, err := os.Stat(server); err != nil || ofAgent.ModTime().After(ofServer.ModTime()) {
+			return agent
+		}
+	}
+	return server
 }
 
 func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) {

@@ -60,7 +60,7 @@ func (s *Server) Listen(path string, log *slog.Logger) error {
 // Mount starts to serve the routes. It is called once.
 func (s *Server) Mount(routes []Route) {
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		writeError(w, http.StatusNotFound, fmt.Errorf("the running postern does not offer %s: it is another version, or runs without that part", r.URL.Path))
+		writeError(w, http.StatusNotFound, fmt.Errorf("the running postern does not offer %s: it is an agent, an attached server or another version; run this command on a server that does", r.URL.Path))
 	})
 	for _, route := range routes {
 		s.mux.Handle(route.Pattern, route.Handler)
