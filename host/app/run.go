@@ -34,26 +34,30 @@ var common = fx.Options(
 
 // Run starts an application and stops it when ctx ends. Its errors name the cause alone.
 func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option) error {
-	fault := make(faults, 1)
+	faulted, fault := context.WithCancel(context.Background())
+	defer fault()
 	app := fx.New(
 		fx.NopLogger,
 		fx.Supply(cfg, dir, log),
 		fx.Provide(func() context.Context { return ctx }),
-		fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return fault }),
+		fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return faults(fault) }),
 		parts,
 	)
 	if err := app.Err(); err != nil {
 		return unlessAsked(ctx, dig.RootCause(err))
 	}
+	// A fault also ends a start, which might otherwise wait for ever on the part that failed.
+	running, end := context.WithCancel(ctx)
+	defer end()
+	defer context.AfterFunc(faulted, end)()
 	// Start undoes a failed start itself, but only with a live context; Stop covers the other case.
-	err := unlessAsked(ctx, app.Start(ctx))
+	err := unlessAsked(running, app.Start(running))
 	if err == nil {
-		select {
-		case <-ctx.Done():
-		case <-fault:
-			err = errors.New("stopped after a fault; the log above has its cause")
-		}
+		<-running.Done()
 		log.Info("Stopping")
+	}
+	if faulted.Err() != nil {
+		err = errors.New("stopped after a fault; the log above has its cause")
 	}
 	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 	defer cancel()
@@ -72,12 +76,9 @@ func unlessAsked(ctx context.Context, err error) error {
 }
 
 // faults stands in for fx's own Shutdowner, which can be heard only together with its signal handling.
-type faults chan struct{}
+type faults func()
 
 func (f faults) Shutdown(...fx.ShutdownOption) error {
-	select {
-	case f <- struct{}{}:
-	default:
-	}
+	f()
 	return nil
 }
