@@ -26,6 +26,8 @@ var Module = fx.Options(
 type Route struct {
 	Pattern string
 	Handler http.Handler
+	// Early routes are served during start-up too, so they must need no OnStart to have run.
+	Early bool
 }
 
 // Out adds a Route to the socket.
@@ -71,5 +73,6 @@ type mountParams struct {
 }
 
 func mount(p mountParams) {
+	p.Server.mountEarly(p.Routes)
 	p.Lifecycle.Append(fx.StartStopHook(func() { p.Server.Mount(p.Routes) }, p.Server.Close))
 }

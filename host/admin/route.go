@@ -20,7 +20,7 @@ type line[T any] struct {
 
 // JSON returns a route that Call reaches. The handler's error arrives at the caller as text.
 func JSON[In, Out any](pattern string, handle func(context.Context, In) (Out, error)) Route {
-	return Route{pattern, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return Route{Pattern: pattern, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		in, ok := readRequest[In](w, r)
 		if !ok {
 			return
@@ -42,7 +42,7 @@ func JSON[In, Out any](pattern string, handle func(context.Context, In) (Out, er
 // Stream returns a route that Watch reaches. The handler calls send, from one
 // goroutine, for each item; its context ends when the client or the server goes.
 func Stream[In, Item any](pattern string, handle func(ctx context.Context, in In, send func(Item) error) error) Route {
-	return Route{pattern, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return Route{Pattern: pattern, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		in, ok := readRequest[In](w, r)
 		if !ok {
 			return

@@ -26,6 +26,7 @@ type Server struct {
 	cancel  context.CancelFunc
 	serving sync.WaitGroup
 
+	early   *http.ServeMux // complete before Listen
 	mux     *http.ServeMux
 	mounted chan struct{} // closed once mux is complete
 }
@@ -33,7 +34,7 @@ type Server struct {
 // NewServer returns a Server with no socket and no routes.
 func NewServer() *Server {
 	ctx, cancel := context.WithCancel(context.Background())
-	s := &Server{started: time.Now(), cancel: cancel, mux: http.NewServeMux(), mounted: make(chan struct{})}
+	s := &Server{started: time.Now(), cancel: cancel, early: http.NewServeMux(), mux: http.NewServeMux(), mounted: make(chan struct{})}
 	s.http = &http.Server{
 		Handler:           http.HandlerFunc(s.answer),
 		ReadHeaderTimeout: 10 * time.Second,
@@ -68,7 +69,19 @@ func (s *Server) Mount(routes []Route) {
 	close(s.mounted)
 }
 
+func (s *Server) mountEarly(routes []Route) {
+	for _, route := range routes {
+		if route.Early {
+			s.early.Handle(route.Pattern, route.Handler)
+		}
+	}
+}
+
 func (s *Server) answer(w http.ResponseWriter, r *http.Request) {
+	if _, pattern := s.early.Handler(r); pattern != "" {
+		s.early.ServeHTTP(w, r)
+		return
+	}
 	select {
 	case <-s.mounted:
 		s.mux.ServeHTTP(w, r)

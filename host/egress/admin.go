@@ -61,12 +61,17 @@ func (r *Router) Routes(_ context.Context, want RoutesRequest) ([]ListedRoute, e
 }
 
 func adminRoutes(r *Router) admin.Outs {
-	return admin.Outs{Routes: []admin.Route{
+	all := []admin.Route{
 		admin.JSON(ExplainPath, r.Explain),
 		admin.JSON(RoutesPath, r.Routes),
 		admin.JSON(ConnectionsPath, func(context.Context, struct{}) (Connections, error) { return r.ledger.Connections(), nil }),
 		admin.Stream(WatchPath, func(ctx context.Context, _ struct{}, send func(Record) error) error { return r.ledger.Watch(ctx, send) }),
-	}}
+	}
+	// A start-up that does not end is one of the things to explain.
+	for i := range all {
+		all[i].Early = true
+	}
+	return admin.Outs{Routes: all}
 }
 
 func healthCheck(r *Router) health.Out {
