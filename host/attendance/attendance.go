@@ -20,7 +20,15 @@ import (
 // Module adds the check "agents". It never gates readiness: an agent is away from every server at once.
 var Module = fx.Module("attendance", fx.Provide(func(index *routes.Index, tunnels *tunnel.Server, live *config.Live) health.Out {
 	return health.Out{Check: health.Check{Name: "agents", Report: func(context.Context) []health.Item {
-		return Items(index.Nodes(), tunnels.Agents(), live.Current().EgressSelectorMode, time.Now())
+		nodes, agents, cfg := index.Nodes(), tunnels.Agents(), live.Current()
+		if cfg.EgressRelay && len(agents) > 0 {
+			// A Node with no agent is no fault where others stand in.
+			nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *routes.Node) bool {
+				_, connected := tunnels.Agent(n.Name)
+				return !connected
+			})
+		}
+		return Items(nodes, agents, cfg.EgressSelectorMode, time.Now())
 	}}}
 }))
 

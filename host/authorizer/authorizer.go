@@ -32,7 +32,11 @@ type Options struct {
 	Allow []config.AllowRule
 	// Kubelet is where the kubelet is taken to listen until its Node says. The address may be invalid.
 	Kubelet netip.AddrPort
-	Log     *slog.Logger
+	// InPod is set if this process may not share its node's network.
+	InPod bool
+	// Memory names a file that carries the node's addresses over a restart while the API server is down. It may be empty.
+	Memory string
+	Log    *slog.Logger
 }
 
 // Authorizer checks each destination against this node's own Node and pods, and dials it.
@@ -43,15 +47,24 @@ type Authorizer struct {
 	rules   rules
 	changed chan struct{}   // closed and replaced at each change of the rules
 	synced  <-chan struct{} // nil before Run
+
+	informed func() // closes known, once
+	known    chan struct{}
 }
 
 // New returns an Authorizer that admits only the kubelet and Allow until it learns more.
 func New(options Options) *Authorizer {
-	return &Authorizer{Options: options, changed: make(chan struct{}), rules: rules{
+	a := &Authorizer{Options: options, changed: make(chan struct{}), known: make(chan struct{}), rules: rules{
 		allow: options.Allow, kubeletPort: options.Kubelet.Port(),
 		nodeIPs: options.Node.IPs(), nodeNames: options.Node.Names(), pods: map[types.UID]*pod{},
 	}}
+	a.informed = sync.OnceFunc(func() { close(a.known) })
+	a.recall()
+	return a
 }
+
+// Informed is closed once the node's pods are known, from the API server or from Memory.
+func (a *Authorizer) Informed() <-chan struct{} { return a.known }
 
 // Run follows this node's Node and pods until ctx ends.
 func (a *Authorizer) Run(ctx context.Context, client kubernetes.Interface) error {
@@ -64,6 +77,13 @@ func (a *Authorizer) Run(ctx context.Context, client kubernetes.Interface) error
 	}
 	a.change(func(*rules) { a.synced = runner.Synced() })
 	runner.Start()
+	select {
+	case <-runner.Synced():
+		a.forgetRecalled()
+		a.informed()
+		a.memorize(ctx)
+	case <-ctx.Done():
+	}
 	<-ctx.Done()
 	return runner.Stop(context.WithoutCancel(ctx))
 }
@@ -156,7 +176,7 @@ func (a *Authorizer) await(ctx context.Context, asKubelet bool, ips []netip.Addr
 
 // dialKubelet finds the kubelet at an address of this machine, whichever one the server named.
 func (a *Authorizer) dialKubelet(ctx context.Context, port uint16) (net.Conn, error) {
-	first := netip.AddrPortFrom(cmp.Or(a.Kubelet.Addr(), netip.AddrFrom4([4]byte{127, 0, 0, 1})), port)
+	first := netip.AddrPortFrom(cmp.Or(a.Kubelet.Addr(), a.nodeAddress()), port)
 	conn, err := dialFirst(ctx, []netip.AddrPort{first})
 	if err == nil {
 		return conn, nil
@@ -173,6 +193,16 @@ func (a *Authorizer) dialKubelet(ctx context.Context, port uint16) (net.Conn, er
 		return conn, nil
 	}
 	return nil, fmt.Errorf("the kubelet listens on no address of its node: %w", err)
+}
+
+// nodeAddress is where this process finds its node.
+func (a *Authorizer) nodeAddress() netip.Addr {
+	a.mu.RLock()
+	defer a.mu.RUnlock()
+	if a.InPod && len(a.rules.nodeIPs) > 0 {
+		return a.rules.nodeIPs[0]
+	}
+	return netip.AddrFrom4([4]byte{127, 0, 0, 1})
 }
 
 // dialFirst returns the first connection that opens, or else the first error.

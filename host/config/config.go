@@ -106,6 +106,25 @@ type Attachment struct {
 	Kubeconfig       string `key:"kubeconfig" role:"both" kind:"kubeconfig" help:"Attach to the existing cluster in this kubeconfig; in-cluster uses the pod's own credentials"`
 	EgressGRPCSocket string `key:"egress-grpc-socket" kind:"path" help:"Unix socket that speaks Konnectivity's gRPC protocol"`
 	EgressListen     string `key:"egress-listen" kind:"listen" help:"HOST:PORT that takes HTTP CONNECT over mutual TLS"`
+
+	EgressCertFile      string   `key:"egress-cert-file" kind:"path" shown:"one that the server issues" help:"Serving certificate of egress-listen; reread when it changes"`
+	EgressKeyFile       string   `key:"egress-key-file" kind:"path" help:"Key of egress-cert-file"`
+	EgressClientCAFile  string   `key:"egress-client-ca-file" kind:"path" shown:"the server's own egress CA" help:"CA whose clients may use egress-listen; reread when it changes"`
+	EgressClientName    []string `key:"egress-client-name" shown:"any" help:"Common names of the clients that may use egress-listen; set it if that CA signs others too"`
+	EgressRelay         bool     `key:"egress-relay" help:"Reach a node that has no agent, and its pods, through any agent whose egress-allow covers the address"`
+	EgressRelaySelector string   `key:"egress-relay-selector" kind:"selector" shown:"every node" help:"Label selector of the nodes that may relay"`
+
+	TLSCertFile         string `key:"tls-cert-file" kind:"path" shown:"one that the server issues" help:"Serving certificate of supervisor-port; reread when it changes"`
+	TLSKeyFile          string `key:"tls-key-file" kind:"path" help:"Key of tls-cert-file"`
+	AgentCAFile         string `key:"agent-ca-file" kind:"path" help:"CA whose certificates for system:node:NAME admit that node's agent; reread when it changes"`
+	AgentServiceAccount string `key:"agent-service-account" kind:"account" default:"postern-system/postern-agent" help:"NAMESPACE/NAME of the service account whose tokens admit agents"`
+	AgentAudience       string `key:"agent-audience" kind:"word" default:"postern" help:"Audience that those tokens must have"`
+	LeaseNamespace      string `key:"lease-namespace" kind:"dns" default:"postern-system" help:"Namespace of the Leases by which servers find each other"`
+
+	ServerCAFile            string `key:"server-ca-file" role:"both" kind:"path" shown:"what the token vouches for, else the kubeconfig's CA" help:"CA by which an agent verifies servers"`
+	ServiceAccountTokenFile string `key:"service-account-token-file" role:"both" kind:"path" help:"Projected service-account token by which an agent proves its node"`
+	ClientCertFile          string `key:"client-cert-file" role:"both" kind:"path" help:"Certificate by which an agent proves its node"`
+	ClientKeyFile           string `key:"client-key-file" role:"both" kind:"path" help:"Key of client-cert-file"`
 }
 
 // Datastore holds the keys of etcd.

@@ -40,6 +40,7 @@ func (c *Config) fillDefaults() (err error) {
 	mode, port := ModeAgent, c.HTTPSListenPort
 	if c.Attached() {
 		mode, port = ModeCluster, attachedSupervisorPort
+		c.forgetDefaultNetworks()
 	}
 	c.EgressSelectorMode, c.SupervisorPort = cmp.Or(c.EgressSelectorMode, mode), cmp.Or(c.SupervisorPort, port)
 	if len(c.ClusterDNS) == 0 {

@@ -29,6 +29,8 @@ var checks = map[string]func(string) (string, error){
 	"listen":     normalListen,
 	"label":      unchanged(checkLabel),
 	"taint":      unchanged(checkTaint),
+	"selector":   unchanged(checkSelector),
+	"account":    unchanged(checkAccount),
 	"word":       unchanged(checkWord),
 	"arg":        unchanged(checkArg),
 	"etcd":       unchanged(checkEtcdURL),

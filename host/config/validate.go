@@ -23,6 +23,7 @@ func (c *Config) validate() []error {
 			refuse(key, "%s is not the address of one host; name the one that others reach, or leave the key out", addrs[i])
 		}
 	}
+	c.validateAttachment(refuse)
 	if c.Role == RoleAgent {
 		if c.Server == "" && !c.source.elsewhere {
 			refuse("server", "an agent needs a server to join; set it, as in --server https://192.0.2.10:6443")

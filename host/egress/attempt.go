@@ -222,6 +222,9 @@ func (a *attempt) request(p place) *sdk.Request {
 
 func (a *attempt) carryOut(ctx context.Context, p place, v ruling) outcome {
 	route := Route{Destination: p.destination(a.asked), Module: v.Module, Why: v.Reason}
+	if relays := a.relaysFor(p, v); len(relays) > 0 {
+		return a.relay(ctx, p, v, route, relays)
+	}
 	switch {
 	case v.Err != nil:
 		return failed(fail(ReasonPolicyFailed, HopPolicy, "no decision on %s: %v", route.Destination, v.Err).

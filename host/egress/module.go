@@ -46,12 +46,13 @@ type routerParams struct {
 	Tunnel    *tunnel.Server
 	Ledger    *Ledger
 	Self      Self
+	Relays    Relays `optional:"true"`
 }
 
 func provideRouter(p routerParams) *Router {
 	p.Lifecycle.Append(fx.StopHook(p.Ledger.CloseAll))
 	return NewRouter(Options{
-		Log: p.Log, Index: p.Index, Synced: p.Runner.Synced(), Chain: p.Chain, Ledger: p.Ledger, Self: p.Self,
+		Log: p.Log, Index: p.Index, Synced: p.Runner.Synced(), Chain: p.Chain, Ledger: p.Ledger, Self: p.Self, Relays: p.Relays,
 		Tunnels:        ServerTunnels{p.Tunnel},
 		Network:        HostNetwork{},
 		Mode:           func() sdk.Mode { return sdk.Mode(p.Live.Current().EgressSelectorMode) },

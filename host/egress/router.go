@@ -91,6 +91,8 @@ type Options struct {
 	Mode func() sdk.Mode
 	// KubeletsByName is set if the API server dials a kubelet by its node's name.
 	KubeletsByName bool
+	// Relays is nil unless agents may stand in for each other.
+	Relays Relays
 }
 
 // Router makes connections.
@@ -105,6 +107,7 @@ type Router struct {
 	self    Self
 	mode    func() sdk.Mode
 	byName  bool
+	relays  Relays
 	timing  timing
 
 	pending      atomic.Int64
@@ -117,7 +120,7 @@ type Router struct {
 func NewRouter(o Options) *Router {
 	return &Router{
 		log: o.Log, index: o.Index, synced: o.Synced, chain: o.Chain, tunnels: o.Tunnels, network: o.Network,
-		ledger: o.Ledger, self: o.Self, mode: o.Mode, byName: o.KubeletsByName,
+		ledger: o.Ledger, self: o.Self, mode: o.Mode, byName: o.KubeletsByName, relays: o.Relays,
 		timing:       defaultTiming,
 		pendingLimit: maxPending,
 		failureLog:   rate.NewLimiter(2, 50),

@@ -12,7 +12,6 @@ import (
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
-	"github.com/postern-project/postern/host/token"
 )
 
 // minPassword keeps a node from guarding its name with a password that others could guess.
@@ -39,30 +38,10 @@ func NewDesk(cfg *config.Config, gate *Gate, authorities *pki.Authorities, serve
 // Routes returns the supervisor's routes.
 func (d *Desk) Routes() []supervisor.Route {
 	return []supervisor.Route{
-		{Pattern: "GET " + CAPath, Handler: d.gate.handle(d.serveCA)},
+		d.gate.CARoute(d.authorities.Server.PEM),
 		{Pattern: "POST " + JoinPath, Handler: d.gate.handle(d.serveJoin)},
 		{Pattern: "GET " + ServersPath, Handler: d.gate.handle(d.serveServers)},
 	}
-}
-
-// serveCA gives anyone the public CA certificate, and vouches for it to those who
-// prove a token first. Vouching to strangers would let them guess tokens offline.
-func (d *Desk) serveCA(w http.ResponseWriter, r *http.Request) error {
-	ca := d.authorities.Server.PEM
-	if given := r.Header.Get(proofHeader); given != "" {
-		binding, err := r.TLS.ExportKeyingMaterial(bindingLabel, nil, bindingSize)
-		if err != nil {
-			return refuse(http.StatusBadRequest, "a short token needs TLS 1.3: %v", err)
-		}
-		by, err := d.gate.match(r, func(known string) bool { return token.Equal(given, proof(known, "node", binding, nil)) })
-		if err != nil {
-			return err
-		}
-		w.Header().Set(proofHeader, proof(by.passwordHash, "server", binding, ca))
-	}
-	w.Header().Set("Content-Type", "application/x-pem-file")
-	_, _ = w.Write(ca)
-	return nil
 }
 
 func (d *Desk) serveServers(w http.ResponseWriter, r *http.Request) error {

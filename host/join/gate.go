@@ -1,14 +1,9 @@
 package join
 
 import (
-	"context"
 	"crypto/x509"
-	"fmt"
 	"log/slog"
 	"net/http"
-	"time"
-
-	"golang.org/x/time/rate"
 
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -23,22 +18,15 @@ type credential struct {
 
 // Gate says who a request to the supervisor comes from.
 type Gate struct {
+	*TokenGate
+
 	agentCA  *pki.CA
-	secrets  token.Secrets
 	registry *Registry
-	tokens   *Tokens
-	log      *slog.Logger
-	guesses  guesses
-	// Strangers must not be able to flood the log.
-	complaints *rate.Limiter
 }
 
 // NewGate returns a Gate that takes the cluster's certificates and tokens.
 func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Registry, tokens *Tokens, log *slog.Logger) *Gate {
-	return &Gate{
-		agentCA: authorities.Agent, secrets: secrets, registry: registry, tokens: tokens, log: log,
-		complaints: rate.NewLimiter(1, 20),
-	}
+	return &Gate{TokenGate: NewTokenGate(secrets, tokens, log), agentCA: authorities.Agent, registry: registry}
 }
 
 // Node returns the name of the node whose certificate the request came with.
@@ -80,62 +68,5 @@ func (g *Gate) Servers(next http.Handler) http.Handler {
 		}
 		next.ServeHTTP(w, r)
 		return nil
-	})
-}
-
-func (g *Gate) token(r *http.Request) (credential, error) {
-	_, password, _ := r.BasicAuth()
-	if password == "" {
-		return credential{}, refuse(http.StatusUnauthorized, "the request has no token; set token or token-file")
-	}
-	given := hash(password)
-	return g.match(r, func(known string) bool { return token.Equal(given, known) })
-}
-
-// match finds the token whose hash fits.
-func (g *Gate) match(r *http.Request, fits func(passwordHash string) bool) (credential, error) {
-	settle, allowed := g.guesses.begin(r.Context(), r.RemoteAddr)
-	if !allowed {
-		return credential{}, refuse(http.StatusTooManyRequests, "too many wrong tokens came from this address; try again in a few seconds")
-	}
-	by, err := g.find(r.Context(), fits)
-	settle(err != nil)
-	return by, err
-}
-
-func (g *Gate) find(ctx context.Context, fits func(passwordHash string) bool) (credential, error) {
-	for _, password := range []string{g.secrets.Server, g.secrets.Agent} {
-		if known := hash(password); password != "" && fits(known) {
-			return credential{serverToken: password == g.secrets.Server, passwordHash: known}, nil
-		}
-	}
-	stored, _, err := g.tokens.stored.FetchAll(ctx)
-	if err != nil {
-		return credential{}, err
-	}
-	for _, entry := range stored {
-		switch t := entry.Value; {
-		case !fits(t.Hash):
-		case t.Expired(time.Now()):
-			return credential{}, refuse(http.StatusUnauthorized, "the token expired at %s; make a new one on a server with: postern token create", t.Expires.Format(time.RFC3339))
-		default:
-			return credential{passwordHash: t.Hash}, nil
-		}
-	}
-	return credential{}, refuse(http.StatusUnauthorized, "the token is wrong; copy it from server/agent-token (to join a server: server/token) in a server's data directory")
-}
-
-// handle answers a handler's error with its status and its message.
-func (g *Gate) handle(serve func(http.ResponseWriter, *http.Request) error) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		err := serve(w, r)
-		if err == nil {
-			return
-		}
-		refusal := asRefusal(err)
-		if g.complaints.Allow() {
-			g.log.Warn(fmt.Sprintf("Refused a request to %s", r.Pattern), "from", r.RemoteAddr, "cause", refusal.Message)
-		}
-		http.Error(w, refusal.Message, refusal.Status)
 	})
 }
