@@ -77,7 +77,7 @@ func ParseRequest(message string) (*Request, error) {
 	records := wire.NewReader(message)
 	for records.Next() {
 		var err error
-		switch value := records.Value; records.Tag {
+		switch value := records.Value(); records.Tag {
 		case tagHost:
 			r.Host = value
 		case tagAskedPort:
@@ -114,7 +114,7 @@ func ParseRequest(message string) (*Request, error) {
 			return nil, err
 		}
 	}
-	return r, records.Err
+	return r, records.Err()
 }
 
 func (n *Node) append(b []byte, tag wire.Tag) []byte {
@@ -133,7 +133,7 @@ func (n *Node) append(b []byte, tag wire.Tag) []byte {
 func (n *Node) parse(message string) error {
 	records := wire.NewReader(message)
 	for records.Next() {
-		switch value := records.Value; records.Tag {
+		switch value := records.Value(); records.Tag {
 		case tagName:
 			n.Name = value
 		case tagLabels:
@@ -146,7 +146,7 @@ func (n *Node) parse(message string) error {
 			n.Local = wire.Flag(value)
 		}
 	}
-	return records.Err
+	return records.Err()
 }
 
 func (p *Pod) append(b []byte) []byte {
@@ -165,7 +165,7 @@ func (p *Pod) append(b []byte) []byte {
 func (p *Pod) parse(message string) error {
 	records := wire.NewReader(message)
 	for records.Next() {
-		switch value := records.Value; records.Tag {
+		switch value := records.Value(); records.Tag {
 		case tagName:
 			p.Name = value
 		case tagNamespace:
@@ -178,7 +178,7 @@ func (p *Pod) parse(message string) error {
 			p.HostNetwork = wire.Flag(value)
 		}
 	}
-	return records.Err
+	return records.Err()
 }
 
 func (s *Service) append(b []byte) []byte {
@@ -196,7 +196,7 @@ func (s *Service) append(b []byte) []byte {
 func (s *Service) parse(message string) error {
 	records := wire.NewReader(message)
 	for records.Next() {
-		switch value := records.Value; records.Tag {
+		switch value := records.Value(); records.Tag {
 		case tagName:
 			s.Name = value
 		case tagNamespace:
@@ -207,7 +207,7 @@ func (s *Service) parse(message string) error {
 			s.PortName = value
 		}
 	}
-	return records.Err
+	return records.Err()
 }
 
 // AppendWire appends the decision as the ABI lays it out.
@@ -225,7 +225,7 @@ func ParseDecision(message string) (Decision, error) {
 	var d Decision
 	records := wire.NewReader(message)
 	for records.Next() {
-		switch value := records.Value; records.Tag {
+		switch value := records.Value(); records.Tag {
 		case tagAction:
 			if len(value) != 1 {
 				return Decision{}, errors.New("the action is not one byte long")
@@ -245,5 +245,5 @@ func ParseDecision(message string) (Decision, error) {
 			}
 		}
 	}
-	return d, records.Err
+	return d, records.Err()
 }

@@ -29,7 +29,7 @@ func configure(size uint32) uint64 {
 	var settingsJSON string
 	for records := wire.NewReader(string(input[:size])); records.Next(); {
 		if records.Tag == wire.TagSettings {
-			settingsJSON = records.Value
+			settingsJSON = records.Value()
 		}
 	}
 	var err error

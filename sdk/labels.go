@@ -30,20 +30,22 @@ func NewLabels(m map[string]string) Labels {
 // All yields each key and value, in key order.
 func (l Labels) All() iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
-		key, value, rest, ok := nextLabel(l.records)
-		for ok && yield(key, value) {
-			key, value, rest, ok = nextLabel(rest)
+		for records := wire.NewReader(l.records); records.Next(); {
+			if key := records.Value(); !records.Next() || !yield(key, records.Value()) {
+				return
+			}
 		}
 	}
 }
 
 // Lookup returns the value of key and whether it is there.
 func (l Labels) Lookup(key string) (string, bool) {
-	k, value, rest, ok := nextLabel(l.records)
-	for ok && k != key {
-		k, value, rest, ok = nextLabel(rest)
+	for k, value := range l.All() {
+		if k == key {
+			return value, true
+		}
 	}
-	return value, ok
+	return "", false
 }
 
 // Get returns the value of key, or "".
@@ -78,13 +80,4 @@ func (l Labels) String() string {
 		text += key + "=" + value
 	}
 	return text
-}
-
-func nextLabel(records string) (key, value, rest string, ok bool) {
-	_, key, rest, err := wire.Next(records)
-	if err != nil {
-		return "", "", "", false
-	}
-	_, value, rest, err = wire.Next(rest)
-	return key, value, rest, err == nil
 }

@@ -1,12 +1,14 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"math"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -47,6 +49,16 @@ func (f *limitFlags) options(cmd *cobra.Command) (sandbox.Options, error) {
 	return sandbox.Options{Timeout: f.timeout, MemoryLimit: memory, Log: log}, err
 }
 
+// useScratchCache spares compiling the module more than once.
+func useScratchCache(options *sandbox.Options) (remove func()) {
+	dir, err := os.MkdirTemp("", "postern-policy-")
+	if err != nil {
+		return func() {}
+	}
+	options.CacheDir = filepath.Join(dir, "cache")
+	return func() { _ = os.RemoveAll(dir) }
+}
+
 func readModule(path string) ([]byte, sandbox.Info, error) {
 	binary, err := policy.ReadFile(path)
 	var info sandbox.Info
@@ -82,7 +94,7 @@ selector and fallback; or refusal alone, a part of the words that refuse the set
 			if err != nil {
 				return err
 			}
-			results, err := runCases(args[0], args[1:], options)
+			results, err := runCases(cmd.Context(), args[0], args[1:], options)
 			if err != nil {
 				return err
 			}
@@ -102,7 +114,7 @@ selector and fallback; or refusal alone, a part of the words that refuse the set
 	return cmd
 }
 
-func runCases(module string, files []string, options sandbox.Options) ([]cases.Result, error) {
+func runCases(ctx context.Context, module string, files []string, options sandbox.Options) ([]cases.Result, error) {
 	binary, _, err := readModule(module)
 	if err != nil {
 		return nil, err
@@ -115,12 +127,8 @@ func runCases(module string, files []string, options sandbox.Options) ([]cases.R
 		}
 		all = append(all, read...)
 	}
-	// Each change of settings loads the module again; the cache spares the compiling.
-	if dir, err := os.MkdirTemp("", "postern-policy-"); err == nil {
-		defer os.RemoveAll(dir)
-		options.CacheDir = dir + "/cache"
-	}
-	results, err := cases.Run(binary, options, all)
+	defer useScratchCache(&options)()
+	results, err := cases.Run(ctx, binary, options, all)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", module, err)
 	}
@@ -183,7 +191,7 @@ The exit status is 1 if a server would not run it with these settings.`,
 				return err
 			}
 			report := inspection{Info: info}
-			if err = report.measure(binary, options); errors.Is(err, sandbox.ErrSettings) && settingsFile == "" {
+			if err = report.measure(cmd.Context(), binary, options); errors.Is(err, sandbox.ErrSettings) && settingsFile == "" {
 				err = fmt.Errorf("%w; give it some with --settings", err)
 			}
 			if err != nil {
@@ -198,9 +206,10 @@ The exit status is 1 if a server would not run it with these settings.`,
 	return cmd
 }
 
-func (i *inspection) measure(binary []byte, options sandbox.Options) error {
+func (i *inspection) measure(ctx context.Context, binary []byte, options sandbox.Options) error {
+	defer useScratchCache(&options)()
 	start := time.Now()
-	module, err := sandbox.Load(binary, options)
+	module, err := sandbox.Load(ctx, binary, options)
 	if err != nil {
 		return err
 	}

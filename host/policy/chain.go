@@ -3,6 +3,7 @@
 package policy
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -54,6 +55,7 @@ type Chain struct {
 	log     *slog.Logger
 	current atomic.Pointer[snapshot] // nil before the first load
 	loaded  chan struct{}            // closed once current is set
+	cancel  context.CancelFunc
 
 	mu     sync.Mutex // one reload at a time; guards loader
 	loader loader
@@ -69,7 +71,8 @@ type snapshot struct {
 // New returns a chain that follows live. It decides nothing before [Chain.Reload]
 // or [Chain.Watch] has loaded it. cacheDir is for compiled code, and may be empty.
 func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
-	c := &Chain{log: log, loaded: make(chan struct{}), loader: loader{live: live, cacheDir: cacheDir, log: log}}
+	ctx, cancel := context.WithCancel(context.Background())
+	c := &Chain{log: log, loaded: make(chan struct{}), cancel: cancel, loader: loader{ctx: ctx, live: live, cacheDir: cacheDir, log: log}}
 	live.OnChange(func(*config.Config) { c.Reload() })
 	return c
 }
@@ -162,6 +165,7 @@ func (c *Chain) reload(retry bool) {
 
 // Close frees the modules, once the decisions in progress are made.
 func (c *Chain) Close() {
+	c.cancel()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.publish(&snapshot{closed: true})

@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -11,6 +13,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/policy/meter"
 	"github.com/postern-project/postern/host/policy/sandbox"
 	"github.com/postern-project/postern/modules"
 	"github.com/postern-project/postern/sdk"
@@ -24,6 +27,7 @@ const (
 
 // loader works out each snapshot from the one before.
 type loader struct {
+	ctx       context.Context // ends when the chain is closed, to cut a compilation short
 	live      *config.Live
 	cacheDir  string
 	log       *slog.Logger
@@ -81,7 +85,7 @@ func (ld *loader) update(before *snapshot, name string, file content, options co
 		old = &link{name: name, state: StateRejected, tally: newTally()}
 	}
 	unchanged := old.triedFile == file.identity() && sameOptions(old.triedOptions, options)
-	if unchanged && (old.state == StateActive || !retry) {
+	if unchanged && (old.state == StateActive || !retry || errors.Is(old.problem, meter.ErrTooCostly)) {
 		return old
 	}
 	l := *old
@@ -115,11 +119,14 @@ func (ld *loader) start(l *link, file content, options config.Policy) error {
 		return fmt.Errorf("its sha256 is %s, not the pinned one; restore the file or change the pin", file.sum)
 	}
 	if l.module == nil || l.running.sum != file.sum || !sameSandbox(l.options, options) {
-		terms := Terms(options, ld.log.With("policy", l.name))
+		terms := sandbox.Options{
+			Timeout: options.Timeout, MemoryLimit: options.MemoryLimit, Settings: options.Settings,
+			Trusted: l.builtin(), Log: ld.log.With("policy", l.name),
+		}
 		if ld.cacheDir != "" {
 			terms.CacheDir = filepath.Join(ld.cacheDir, file.sum)
 		}
-		module, err := sandbox.Load(file.binary, terms)
+		module, err := sandbox.Load(ld.ctx, file.binary, terms)
 		if err != nil {
 			return err
 		}
@@ -127,11 +134,6 @@ func (ld *loader) start(l *link, file content, options config.Policy) error {
 	}
 	l.options = options
 	return nil
-}
-
-// Terms returns the sandbox's share of a module's options.
-func Terms(options config.Policy, log *slog.Logger) sandbox.Options {
-	return sandbox.Options{Timeout: options.Timeout, MemoryLimit: options.MemoryLimit, Settings: options.Settings, Log: log}
 }
 
 // pruneCache removes the machine code of modules that have left the chain.

@@ -20,10 +20,7 @@ var Module = fx.Module("policy", fx.Provide(provide, statusRoute, healthCheck))
 
 func provide(lc fx.Lifecycle, live *config.Live, dir datadir.Dir, log *slog.Logger, metrics prometheus.Registerer) (*Chain, error) {
 	chain := New(live, dir.Path("server", "policy-cache"), log)
-	lc.Append(background.Hook(func(ctx context.Context) {
-		defer chain.Close()
-		chain.Watch(ctx)
-	}))
+	lc.Append(background.Hook(chain.Watch))
 	return chain, metrics.Register(collector{chain})
 }
 

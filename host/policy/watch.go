@@ -15,8 +15,10 @@ const (
 	settleTime = 50 * time.Millisecond
 )
 
-// Watch loads the chain and keeps it up to date until ctx ends.
+// Watch loads the chain and keeps it up to date until ctx ends, and then closes it.
 func (c *Chain) Watch(ctx context.Context) {
+	defer c.Close()
+	context.AfterFunc(ctx, c.cancel)
 	dir := c.loader.live.Current().PluginsDir
 	watcher, err := fsnotify.NewWatcher()
 	var events <-chan fsnotify.Event

@@ -74,37 +74,42 @@ func AppendFlag(b []byte, tag Tag, v bool) []byte {
 	return Append(b, tag, "\x01")
 }
 
-// Next splits the first record off a message.
-func Next(message string) (tag Tag, value, rest string, err error) {
-	if len(message) < HeaderSize {
-		return 0, "", "", ErrTruncated
-	}
-	n := uint64(message[2]) | uint64(message[3])<<8 | uint64(message[4])<<16 | uint64(message[5])<<24
-	body := message[HeaderSize:]
-	if n > uint64(len(body)) {
-		return 0, "", "", ErrTruncated
-	}
-	return Tag(message[0]) | Tag(message[1])<<8, body[:n], body[n:], nil
-}
-
-// Reader steps through the records of a message.
+// Reader steps through the records of a message. It keeps offsets and not
+// strings, since Go's WASM code pays dearly for each call and each pointer that it stores.
 type Reader struct {
-	Tag   Tag
-	Value string
-	Err   error // set once Next has returned false on a broken message
-	rest  string
+	Tag        Tag
+	message    string
+	start, end int // of the value
 }
 
 // NewReader returns a Reader that stands before the first record.
-func NewReader(message string) Reader { return Reader{rest: message} }
+func NewReader(message string) Reader { return Reader{message: message} }
 
 // Next moves to the next record and reports whether there is one.
 func (r *Reader) Next() bool {
-	if r.rest == "" {
+	rest := r.message[r.end:]
+	if len(rest) < HeaderSize {
 		return false
 	}
-	r.Tag, r.Value, r.rest, r.Err = Next(r.rest)
-	return r.Err == nil
+	n := uint64(rest[2]) | uint64(rest[3])<<8 | uint64(rest[4])<<16 | uint64(rest[5])<<24
+	if n > uint64(len(rest)-HeaderSize) {
+		return false
+	}
+	r.Tag = Tag(rest[0]) | Tag(rest[1])<<8
+	r.start = r.end + HeaderSize
+	r.end = r.start + int(n)
+	return true
+}
+
+// Value returns the value of the current record.
+func (r *Reader) Value() string { return r.message[r.start:r.end] }
+
+// Err says, once Next has returned false, whether the message was broken.
+func (r *Reader) Err() error {
+	if r.end != len(r.message) {
+		return ErrTruncated
+	}
+	return nil
 }
 
 // Uint reads a little-endian integer of up to eight bytes.

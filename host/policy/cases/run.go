@@ -2,6 +2,7 @@ package cases
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"strconv"
 	"strings"
@@ -20,7 +21,7 @@ type Result struct {
 
 // Run puts each case to the module, in the runtime that a server uses. It
 // returns an error only if the module cannot run under any settings.
-func Run(binary []byte, options sandbox.Options, all []Case) ([]Result, error) {
+func Run(ctx context.Context, binary []byte, options sandbox.Options, all []Case) ([]Result, error) {
 	var module *sandbox.Module
 	var loadErr error
 	unload := func() {
@@ -34,7 +35,7 @@ func Run(binary []byte, options sandbox.Options, all []Case) ([]Result, error) {
 		if i == 0 || !bytes.Equal(c.Settings, options.Settings) {
 			unload()
 			options.Settings = c.Settings
-			if module, loadErr = sandbox.Load(binary, options); loadErr != nil && !errors.Is(loadErr, sandbox.ErrSettings) {
+			if module, loadErr = sandbox.Load(ctx, binary, options); loadErr != nil && !errors.Is(loadErr, sandbox.ErrSettings) {
 				return nil, loadErr
 			}
 		}

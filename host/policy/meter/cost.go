@@ -9,6 +9,8 @@ type shape struct {
 	globals   uint64
 }
 
+// cost is a rough lower bound, good for refusing the obvious at once. The
+// compiler tracks each variable across each branch, and each global across each call.
 func (s shape) cost() uint64 {
-	return s.size + s.branches*s.variables + s.calls*s.globals + s.size*s.branches/1024
+	return s.size + s.branches*s.variables*(1+s.variables/32) + s.calls*s.globals + s.size*s.branches/1024
 }

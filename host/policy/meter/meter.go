@@ -1,6 +1,6 @@
-// Package meter makes an untrusted WASM binary safe to compile and to run.
+// Package meter checks an untrusted WASM binary, and makes it safe to run.
 //
-// It refuses a module that would cost too much to compile, and rewrites the
+// It refuses a module that would plainly cost too much to compile, and rewrites the
 // rest so that it calls the host after every slice of work. wazero's own
 // deadline is checked only in loops: a module that recurses widely, or repeats
 // memory.fill, escapes it, and stalls the garbage collector of the whole process.
@@ -26,8 +26,7 @@ const (
 // MaxSize is the largest module, in bytes.
 const MaxSize = 16 << 20
 
-// Each of these is several times what Go, Rust and C compilers produce for a
-// module of MaxSize.
+// wazero allocates by these counts, whether or not the file holds that much.
 const (
 	maxTypes        = 2_000
 	maxParams       = 64

@@ -54,7 +54,7 @@ func (m *Module) instantiate() (*instance, error) {
 		WithSysWalltime().WithSysNanotime().WithRandSource(rand.Reader)
 	in.begin(startTimeout)
 	var err error
-	if in.guest, err = m.runtime.InstantiateModule(experimental.WithMemoryAllocator(in.ctx, &in.memory), m.compiled, config); err != nil {
+	if in.guest, err = m.engine.InstantiateModule(experimental.WithMemoryAllocator(in.ctx, &in.memory), m.compiled, config); err != nil {
 		return nil, fmt.Errorf("it does not start: %w", in.explain(err))
 	}
 	in.buffer, in.decide = in.guest.ExportedFunction(exportBuffer), in.guest.ExportedFunction(exportDecide)
@@ -93,13 +93,13 @@ func (in *instance) configure(settings []byte) error {
 	for records.Next() {
 		switch {
 		case records.Tag == wire.TagRefusal:
-			return fmt.Errorf("%w: %s", ErrSettings, plaintext.Line(records.Value, maxRefusal))
+			return fmt.Errorf("%w: %s", ErrSettings, plaintext.Line(records.Value(), maxRefusal))
 		case !records.Tag.Optional():
 			return fmt.Errorf("it answered its settings with record %d, which is unknown to this version", records.Tag)
 		}
 	}
-	if records.Err != nil {
-		return fmt.Errorf("its answer to its settings is invalid: %w", records.Err)
+	if records.Err() != nil {
+		return fmt.Errorf("its answer to its settings is invalid: %w", records.Err())
 	}
 	return nil
 }

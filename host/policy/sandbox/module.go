@@ -2,18 +2,17 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"strings"
 	"time"
 
 	"github.com/tetratelabs/wazero"
-	"github.com/tetratelabs/wazero/api"
 
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/policy/meter"
@@ -34,7 +33,9 @@ type Options struct {
 	// CacheDir holds this module's machine code between runs, so nobody else may
 	// be able to write there. Empty means no cache.
 	CacheDir string
-	Log      *slog.Logger // gets the module's own lines
+	// Trusted compiles it in this process, without limits.
+	Trusted bool
+	Log     *slog.Logger // gets the module's own lines
 }
 
 // Info describes a module's file.
@@ -50,8 +51,7 @@ type Info struct {
 // Module is a loaded policy. It is safe for concurrent use.
 type Module struct {
 	options   Options
-	cache     wazero.CompilationCache // nil if there is none
-	runtime   wazero.Runtime
+	engine    *engine
 	compiled  wazero.CompiledModule
 	log       *moduleLog
 	selectors selectors
@@ -82,7 +82,7 @@ func Describe(binary []byte) (Info, error) {
 
 // Load checks and compiles a module, and proves that an instance starts and
 // takes the settings. An error reads as a sentence about the module: "it imports…".
-func Load(binary []byte, options Options) (*Module, error) {
+func Load(ctx context.Context, binary []byte, options Options) (*Module, error) {
 	checked, err := checkBinary(binary)
 	if err != nil {
 		return nil, err
@@ -90,27 +90,28 @@ func Load(binary []byte, options Options) (*Module, error) {
 	if checked.Memory > options.MemoryLimit {
 		return nil, fmt.Errorf("it starts with %s of memory, above its memory-limit of %s", FormatSize(checked.Memory), FormatSize(options.MemoryLimit))
 	}
+	if !options.Trusted {
+		if err := compileApart(ctx, checked, options.CacheDir); err != nil {
+			return nil, err
+		}
+	}
 	m := &Module{options: options, log: newModuleLog(options.Log)}
+	if m.engine, m.compiled, err = compileDespiteCache(checked.Binary, options.CacheDir); err != nil {
+		return nil, err
+	}
 	m.pool = newPool(m.instantiate)
-	if err := m.load(checked); err != nil {
+	if err := m.start(checked.Imports); err != nil {
 		m.Close()
 		return nil, err
 	}
 	return m, nil
 }
 
-func (m *Module) load(checked *meter.Module) error {
-	err := m.compile(checked, m.options.CacheDir)
-	if err != nil && m.options.CacheDir != "" {
-		// A damaged cache or a full disk is not the module's fault.
-		m.closeRuntime()
-		_ = os.RemoveAll(m.options.CacheDir)
-		err = m.compile(checked, "")
-	}
-	if err != nil {
+func (m *Module) start(imports []meter.Import) error {
+	if err := offerImports(context.Background(), m.engine); err != nil {
 		return err
 	}
-	if err := checkExports(m.compiled); err != nil {
+	if err := cmp.Or(checkImports(m.engine, imports), checkExports(m.compiled)); err != nil {
 		return err
 	}
 	s, err := m.pool.acquire(0)
@@ -118,35 +119,6 @@ func (m *Module) load(checked *meter.Module) error {
 		m.pool.release(s)
 	}
 	return err
-}
-
-func (m *Module) compile(checked *meter.Module, cacheDir string) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("it broke the compiler (%s); build it again", firstLine(fmt.Sprint(cause)))
-		}
-	}()
-	config := wazero.NewRuntimeConfig().
-		WithCoreFeatures(api.CoreFeaturesV2.SetEnabled(api.CoreFeatureSIMD, false)).
-		WithDebugInfoEnabled(false)
-	if cacheDir != "" {
-		if m.cache, err = wazero.NewCompilationCacheWithDir(cacheDir); err != nil {
-			return err
-		}
-		config = config.WithCompilationCache(m.cache)
-	}
-	ctx := context.Background()
-	m.runtime = wazero.NewRuntimeWithConfig(ctx, config)
-	if err := offerImports(ctx, m.runtime); err != nil {
-		return err
-	}
-	if err := checkImports(m.runtime, checked.Imports); err != nil {
-		return err
-	}
-	if m.compiled, err = m.runtime.CompileModule(ctx, checked.Binary); err != nil {
-		return fmt.Errorf("it is not valid WASM (%s); copy or build it again", firstLine(err.Error()))
-	}
-	return nil
 }
 
 // Decide puts a request, in its wire form, to the module and checks the answer.
@@ -172,17 +144,7 @@ func (m *Module) Decide(request []byte, most time.Duration) (Answer, error) {
 // Close waits for the calls in progress and frees the module.
 func (m *Module) Close() {
 	m.pool.close()
-	m.closeRuntime()
-}
-
-func (m *Module) closeRuntime() {
-	if m.runtime != nil {
-		_ = m.runtime.Close(context.Background())
-	}
-	if m.cache != nil {
-		_ = m.cache.Close(context.Background())
-	}
-	m.runtime, m.cache, m.compiled = nil, nil, nil
+	m.engine.close()
 }
 
 // FormatSize writes a count of bytes as memory-limit is written, rounded up.

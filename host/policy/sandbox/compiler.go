@@ -1,0 +1,169 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+	"syscall"
+	"time"
+
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/api"
+
+	"github.com/postern-project/postern/host/policy/meter"
+)
+
+// wazero's compiler cannot be interrupted, and some code costs it a thousand
+// times more per byte than other code. So an untrusted module is first compiled
+// by a copy of this program that ends itself at these limits. It leaves the
+// machine code in the cache, where the server finds it.
+const (
+	compileCPU    = 30 * time.Second
+	compileMemory = 1 << 30
+
+	// harmlessCost is so little that no shape of code makes it worth a process.
+	harmlessCost = 4096
+
+	compilerName = "postern-policy-compiler"
+	// compiledMark, in a module's cache, says that it compiled within the limits.
+	compiledMark = "compiled"
+
+	exitTooSlow, exitTooLarge, exitInvalid = 10, 11, 12
+)
+
+// Doing this in init makes any program that can load a module its own compiler, tests included.
+func init() {
+	if len(os.Args) == 2 && os.Args[0] == compilerName {
+		os.Exit(runCompiler(os.Args[1]))
+	}
+}
+
+// engine is a wazero runtime with a cache of its own, so that closing it frees everything.
+type engine struct {
+	wazero.Runtime
+	cache wazero.CompilationCache
+}
+
+// newEngine does without a cache on disk if cacheDir is empty or unusable.
+func newEngine(cacheDir string) *engine {
+	e := &engine{cache: wazero.NewCompilationCache()}
+	if cacheDir != "" {
+		if onDisk, err := wazero.NewCompilationCacheWithDir(cacheDir); err == nil {
+			e.cache = onDisk
+		}
+	}
+	e.Runtime = wazero.NewRuntimeWithConfig(context.Background(), wazero.NewRuntimeConfig().
+		WithCoreFeatures(api.CoreFeaturesV2.SetEnabled(api.CoreFeatureSIMD, false)).
+		WithDebugInfoEnabled(false).WithCompilationCache(e.cache))
+	return e
+}
+
+func (e *engine) close() {
+	_ = e.Runtime.Close(context.Background())
+	_ = e.cache.Close(context.Background())
+}
+
+// compile returns a new engine with the module compiled in it.
+func compile(binary []byte, cacheDir string) (e *engine, compiled wazero.CompiledModule, err error) {
+	e = newEngine(cacheDir)
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("the compiler failed: %v", cause)
+		}
+		if err != nil {
+			e.close()
+		}
+	}()
+	compiled, err = e.CompileModule(context.Background(), binary)
+	return e, compiled, err
+}
+
+// compileDespiteCache is compile, but a damaged cache or a full disk is not held against the module.
+func compileDespiteCache(binary []byte, cacheDir string) (*engine, wazero.CompiledModule, error) {
+	e, compiled, err := compile(binary, cacheDir)
+	if err != nil && cacheDir != "" {
+		_ = os.RemoveAll(cacheDir)
+		e, compiled, err = compile(binary, "")
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("it is not valid WASM (%s); copy or build it again", firstLine(err.Error()))
+	}
+	return e, compiled, nil
+}
+
+// compileApart returns nil once the module is known to compile within the limits.
+func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) error {
+	mark := filepath.Join(cacheDir, compiledMark)
+	if _, err := os.Stat(mark); err == nil && cacheDir != "" || checked.Cost <= harmlessCost {
+		return nil
+	}
+	var said output
+	cmd := exec.CommandContext(ctx, self(), cacheDir)
+	cmd.Args[0], cmd.Env = compilerName, []string{}
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(checked.Binary), &said
+	err := cmd.Run()
+	switch code := cmd.ProcessState.ExitCode(); {
+	case err == nil:
+		if cacheDir != "" {
+			_ = os.WriteFile(mark, nil, 0o600) // without it, the next load only takes longer
+		}
+		return nil
+	case code == exitTooSlow:
+		return fmt.Errorf("%w: more than %s of CPU time; make its functions smaller", meter.ErrTooCostly, compileCPU)
+	case code == exitTooLarge:
+		return fmt.Errorf("%w: more than %s of memory; make its functions smaller", meter.ErrTooCostly, FormatSize(compileMemory))
+	case code == exitInvalid:
+		return errors.New(string(said.text))
+	}
+	return fmt.Errorf("the process that compiles it failed (%w) %s", err, firstLine(string(said.text)))
+}
+
+// self returns this very program, on Linux even after an upgrade has replaced its file.
+func self() string {
+	if path, err := os.Executable(); err == nil && runtime.GOOS != "linux" {
+		return path
+	}
+	return "/proc/self/exe"
+}
+
+func runCompiler(cacheDir string) (exitCode int) {
+	// Garbage must not count against the module.
+	debug.SetMemoryLimit(compileMemory * 3 / 4)
+	go func() {
+		for range time.Tick(10 * time.Millisecond) {
+			if code := overLimit(); code != 0 {
+				os.Exit(code)
+			}
+		}
+	}()
+	binary, err := io.ReadAll(os.Stdin)
+	if err == nil {
+		_, _, err = compileDespiteCache(binary, cacheDir)
+	}
+	if err != nil {
+		fmt.Fprint(os.Stderr, err)
+		return exitInvalid
+	}
+	return 0
+}
+
+// overLimit goes by CPU time, so that a busy host refuses no module that an idle one takes.
+func overLimit() (exitCode int) {
+	var usage syscall.Rusage
+	if syscall.Getrusage(syscall.RUSAGE_SELF, &usage) == nil && time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) > compileCPU {
+		return exitTooSlow
+	}
+	memory := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
+	if metrics.Read(memory); memory[0].Value.Uint64()-memory[1].Value.Uint64() > compileMemory {
+		return exitTooLarge
+	}
+	return 0
+}
