@@ -23,22 +23,10 @@ the API server opens, and may deny it, choose its route, or pass it to the next 
 		Example: `  postern policy new no-ssh
   postern policy test no-ssh.wasm cases.yaml
   postern policy ls`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	addClientFlags(cmd)
 	cmd.AddCommand(policyNewCommand(), policyTestCommand(), policyInspectCommand(), policyListCommand())
 	return cmd
-}
-
-// policyArgs is cobra.RangeArgs with an error that shows the usage.
-func policyArgs(least, most int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
-		if len(args) < least || len(args) > most {
-			return fmt.Errorf("wrong number of arguments; usage: %s", cmd.UseLine())
-		}
-		return nil
-	}
 }
 
 func policyNewCommand() *cobra.Command {
@@ -48,7 +36,7 @@ func policyNewCommand() *cobra.Command {
 		Long: `Write a Go project with a working policy, its tests and a copy of the SDK. It builds
 with Go 1.24 or later, without a network. NAME may be a path; its last part names the policy.`,
 		Example: "  postern policy new no-ssh",
-		Args:    policyArgs(1, 1),
+		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			name, err := scaffold.Write(args[0])
 			if err != nil {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -88,7 +87,7 @@ A request takes host, asked-port, ip, port, kind, in-cluster-cidr, cidr-node, no
 service, server-is-node, mode and time. An expect takes action, reason (a part of it), node,
 selector and fallback; or refusal alone, a part of the words that refuse the settings.`,
 		Example: "  postern policy test no-ssh.wasm cases.yaml",
-		Args:    policyArgs(2, math.MaxInt),
+		Args:    cobra.MinimumNArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			options, err := limits.options(cmd)
 			if err != nil {
@@ -177,7 +176,7 @@ func policyInspectCommand() *cobra.Command {
 The exit status is 1 if a server would not run it with these settings.`,
 		Example: `  postern policy inspect no-ssh.wasm
   postern policy inspect allow-list.wasm --settings settings.yaml -o json`,
-		Args: policyArgs(1, 1),
+		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			options, err := limits.options(cmd)
 			if err == nil && settingsFile != "" {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/policy/sandbox"
+	"github.com/postern-project/postern/modules"
 	"github.com/postern-project/postern/sdk"
 )
 
@@ -72,7 +73,8 @@ type snapshot struct {
 // or [Chain.Watch] has loaded it. cacheDir is for compiled code, and may be empty.
 func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &Chain{log: log, loaded: make(chan struct{}), cancel: cancel, loader: loader{ctx: ctx, live: live, cacheDir: cacheDir, log: log}}
+	c := &Chain{log: log, loaded: make(chan struct{}), cancel: cancel}
+	c.loader = loader{ctx: ctx, live: live, cacheDir: cacheDir, log: log, builtinBinary: modules.Binary}
 	live.OnChange(func(*config.Config) { c.Reload() })
 	return c
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/policy/meter"
 	"github.com/postern-project/postern/host/policy/sandbox"
-	"github.com/postern-project/postern/modules"
 	"github.com/postern-project/postern/sdk"
 )
 
@@ -32,6 +31,8 @@ type loader struct {
 	cacheDir  string
 	log       *slog.Logger
 	directory directory
+
+	builtinBinary func(sdk.Mode) ([]byte, error)
 }
 
 func (l *link) builtin() bool { return strings.HasPrefix(l.name, builtinPrefix) }
@@ -74,7 +75,7 @@ func (ld *loader) builtin(before *snapshot, mode config.Mode) *link {
 	options := config.DefaultPolicy()
 	options.Timeout = time.Second
 	// A failure here would stop all routing, so it is tried again at every look.
-	return ld.update(before, name, newContent(modules.Binary(sdk.Mode(mode))), options, true, true)
+	return ld.update(before, name, newContent(ld.builtinBinary(sdk.Mode(mode))), options, true, true)
 }
 
 // update returns the link for a name. If the file or the options are refused,

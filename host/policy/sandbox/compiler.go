@@ -17,6 +17,7 @@ import (
 
 	"github.com/tetratelabs/wazero"
 	"github.com/tetratelabs/wazero/api"
+	"github.com/tetratelabs/wazero/experimental"
 
 	"github.com/postern-project/postern/host/policy/meter"
 )
@@ -25,12 +26,23 @@ import (
 // times more per byte than other code. So an untrusted module is first compiled
 // by a copy of this program that ends itself at these limits. It leaves the
 // machine code in the cache, where the server finds it.
-const (
-	compileCPU    = 30 * time.Second
-	compileMemory = 1 << 30
+type compileLimits struct {
+	cpu    time.Duration
+	memory int64
+}
 
+// limitsFor leaves room for Go's output on a slow machine, and little for a tiny module.
+func limitsFor(binary []byte) compileLimits {
+	mebibytes := int64(len(binary)) >> 20
+	return compileLimits{time.Duration(2+5*mebibytes) * time.Second, (256 + 48*mebibytes) << 20}
+}
+
+const (
 	// harmlessCost is so little that no shape of code makes it worth a process.
 	harmlessCost = 4096
+
+	// More than one is for the child alone, since a worker's panic cannot be recovered.
+	compileWorkers = 2
 
 	compilerName = "postern-policy-compiler"
 	// compiledMark, in a module's cache, says that it compiled within the limits.
@@ -72,7 +84,7 @@ func (e *engine) close() {
 }
 
 // compile returns a new engine with the module compiled in it.
-func compile(binary []byte, cacheDir string) (e *engine, compiled wazero.CompiledModule, err error) {
+func compile(ctx context.Context, binary []byte, cacheDir string) (e *engine, compiled wazero.CompiledModule, err error) {
 	e = newEngine(cacheDir)
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -82,16 +94,16 @@ func compile(binary []byte, cacheDir string) (e *engine, compiled wazero.Compile
 			e.close()
 		}
 	}()
-	compiled, err = e.CompileModule(context.Background(), binary)
+	compiled, err = e.CompileModule(ctx, binary)
 	return e, compiled, err
 }
 
 // compileDespiteCache is compile, but a damaged cache or a full disk is not held against the module.
-func compileDespiteCache(binary []byte, cacheDir string) (*engine, wazero.CompiledModule, error) {
-	e, compiled, err := compile(binary, cacheDir)
+func compileDespiteCache(ctx context.Context, binary []byte, cacheDir string) (*engine, wazero.CompiledModule, error) {
+	e, compiled, err := compile(ctx, binary, cacheDir)
 	if err != nil && cacheDir != "" {
 		_ = os.RemoveAll(cacheDir)
-		e, compiled, err = compile(binary, "")
+		e, compiled, err = compile(ctx, binary, "")
 	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("it is not valid WASM (%s); copy or build it again", firstLine(err.Error()))
@@ -105,6 +117,7 @@ func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) e
 	if _, err := os.Stat(mark); err == nil && cacheDir != "" || checked.Cost <= harmlessCost {
 		return nil
 	}
+	limits := limitsFor(checked.Binary)
 	var said output
 	cmd := exec.CommandContext(ctx, self(), cacheDir)
 	cmd.Args[0], cmd.Env = compilerName, []string{}
@@ -117,9 +130,9 @@ func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) e
 		}
 		return nil
 	case code == exitTooSlow:
-		return fmt.Errorf("%w: more than %s of CPU time; make its functions smaller", meter.ErrTooCostly, compileCPU)
+		return fmt.Errorf("%w: more than %s of CPU time; make its functions smaller", meter.ErrTooCostly, limits.cpu)
 	case code == exitTooLarge:
-		return fmt.Errorf("%w: more than %s of memory; make its functions smaller", meter.ErrTooCostly, FormatSize(compileMemory))
+		return fmt.Errorf("%w: more than %s of memory; make its functions smaller", meter.ErrTooCostly, FormatSize(limits.memory))
 	case code == exitInvalid:
 		return errors.New(string(said.text))
 	}
@@ -135,18 +148,10 @@ func self() string {
 }
 
 func runCompiler(cacheDir string) (exitCode int) {
-	// Garbage must not count against the module.
-	debug.SetMemoryLimit(compileMemory * 3 / 4)
-	go func() {
-		for range time.Tick(10 * time.Millisecond) {
-			if code := overLimit(); code != 0 {
-				os.Exit(code)
-			}
-		}
-	}()
 	binary, err := io.ReadAll(os.Stdin)
 	if err == nil {
-		_, _, err = compileDespiteCache(binary, cacheDir)
+		go limitsFor(binary).enforce()
+		_, _, err = compileDespiteCache(experimental.WithCompilationWorkers(context.Background(), compileWorkers), binary, cacheDir)
 	}
 	if err != nil {
 		fmt.Fprint(os.Stderr, err)
@@ -155,15 +160,19 @@ func runCompiler(cacheDir string) (exitCode int) {
 	return 0
 }
 
-// overLimit goes by CPU time, so that a busy host refuses no module that an idle one takes.
-func overLimit() (exitCode int) {
+// enforce ends the process once it is over a limit. It goes by CPU time, so that
+// a busy host refuses no module that an idle one takes.
+func (l compileLimits) enforce() {
+	// Garbage must not count against the module.
+	debug.SetMemoryLimit(l.memory * 3 / 4)
 	var usage syscall.Rusage
-	if syscall.Getrusage(syscall.RUSAGE_SELF, &usage) == nil && time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) > compileCPU {
-		return exitTooSlow
-	}
 	memory := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
-	if metrics.Read(memory); memory[0].Value.Uint64()-memory[1].Value.Uint64() > compileMemory {
-		return exitTooLarge
+	for range time.Tick(10 * time.Millisecond) {
+		if syscall.Getrusage(syscall.RUSAGE_SELF, &usage) == nil && time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) > l.cpu {
+			os.Exit(exitTooSlow)
+		}
+		if metrics.Read(memory); int64(memory[0].Value.Uint64()-memory[1].Value.Uint64()) > l.memory {
+			os.Exit(exitTooLarge)
+		}
 	}
-	return 0
 }

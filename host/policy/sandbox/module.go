@@ -96,7 +96,7 @@ func Load(ctx context.Context, binary []byte, options Options) (*Module, error) 
 		}
 	}
 	m := &Module{options: options, log: newModuleLog(options.Log)}
-	if m.engine, m.compiled, err = compileDespiteCache(checked.Binary, options.CacheDir); err != nil {
+	if m.engine, m.compiled, err = compileDespiteCache(ctx, checked.Binary, options.CacheDir); err != nil {
 		return nil, err
 	}
 	m.pool = newPool(m.instantiate)

@@ -2,6 +2,7 @@ package sandbox_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -263,5 +264,34 @@ func TestADamagedCacheIsNotTheModulesFault(t *testing.T) {
 	}
 	if got, err := mustLoad(t, echo, o).Decide(sdk.Deny("").AppendWire(nil), time.Minute); err != nil || got.Action != sdk.ActionDeny {
 		t.Errorf("got %s, %v", got, err)
+	}
+}
+
+func TestCompilingIsBoundedAndCanBeCancelled(t *testing.T) {
+	t.Parallel()
+	for name, binary := range map[string][]byte{"slow": w.SlowToCompile(), "large": w.LargeToCompile()} {
+		if _, err := sandbox.Describe(binary); err != nil {
+			t.Fatalf("the %s module does not reach the compiler: %v", name, err)
+		}
+		_, err := sandbox.Load(t.Context(), binary, options())
+		wantError(t, err, "would cost too much to compile: more than")
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := sandbox.Load(ctx, w.SlowToCompile(), options()); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestTheCompilersVerdictReachesTheCaller(t *testing.T) {
+	o := options()
+	o.CacheDir = filepath.Join(t.TempDir(), "cache")
+	long := strings.Repeat(w.Argument+w.Drop, 2000)
+	_, err := sandbox.Load(t.Context(), w.Module{Decide: long + w.Drop}.Binary(), o)
+	wantError(t, err, "not valid WASM")
+
+	mustLoad(t, w.Module{Decide: long + w.Pass}, o)
+	if files, _ := filepath.Glob(filepath.Join(o.CacheDir, "*", "*")); len(files) != 1 {
+		t.Errorf("the server did not use the compiler's work: the cache holds %v", files)
 	}
 }

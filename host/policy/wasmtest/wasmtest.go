@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/postern-project/postern/sdk"
+	"github.com/postern-project/postern/sdk/wire"
 )
 
 // Instructions, for writing a module's code.
@@ -90,6 +91,15 @@ func Answering(d sdk.Decision) Module { return Replying(string(d.AppendWire(nil)
 
 // Replying returns a module that always answers with the given bytes.
 func Replying(answer string) Module { return Module{Data: answer, Decide: Span(0, len(answer))} }
+
+// AnsweringPort returns a module that gives d for one asked port, and passes the rest.
+func AnsweringPort(port uint16, d sdk.Decision) Module {
+	m := Answering(d)
+	// The host writes the host's name first, and the asked port next.
+	askedPort := Const(BufferAddress) + "\x28\x00\x02" + "\x2f\x00" + Number(BufferAddress+2*wire.HeaderSize)
+	m.Decide = askedPort + Const(int32(port)) + "\x46" + If + m.Decide + Return + End + Pass
+	return m
+}
 
 // Span is code that leaves the address and length of an answer.
 func Span(address, length int) string { return "\x42" + signed(int64(address)<<32|int64(length)) }

@@ -1,4 +1,6 @@
-package policy_test
+//go:build linux
+
+package policy
 
 import (
 	"log/slog"
