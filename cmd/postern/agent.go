@@ -29,5 +29,8 @@ Each flag is also a key in /etc/postern/config.yaml, and a POSTERN_* variable.`,
 }
 
 func runAgent(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger) error {
+	if cfg.Attached() {
+		return app.Run(ctx, cfg, dir, log, app.AttachedAgent())
+	}
 	return app.Run(ctx, cfg, dir, log, app.Agent(cfg))
 }

@@ -33,6 +33,9 @@ Each flag is also a key in /etc/postern/config.yaml, and a POSTERN_* variable.`,
 }
 
 func runServer(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger) error {
+	if cfg.Attached() {
+		return app.Run(ctx, cfg, dir, log, app.AttachedServer())
+	}
 	if done, err := resetCluster(ctx, cfg, dir, log); done || err != nil {
 		return err
 	}

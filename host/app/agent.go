@@ -1,20 +1,15 @@
 package app
 
 import (
-	"context"
-	"log/slog"
-
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/agent"
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/node"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/token"
-	"github.com/postern-project/postern/host/version"
 )
 
 // Agent is a node of a managed cluster. Its parts start in the order listed, and stop in reverse.
@@ -26,7 +21,7 @@ func Agent(cfg *config.Config) fx.Option {
 		fx.Provide(configuredServer),
 		nodeRole(cfg),
 		health.Ready,
-		fx.Invoke(announceAgent),
+		announceOnce("Postern agent is ready", (*agent.Link).Up),
 	)
 }
 
@@ -46,14 +41,4 @@ func configuredServer(cfg *config.Config) (options agent.Options, err error) {
 		options.Token, err = token.Parse(cfg.Token)
 	}
 	return options, err
-}
-
-func announceAgent(lc fx.Lifecycle, link *agent.Link, log *slog.Logger) {
-	lc.Append(background.Hook(func(ctx context.Context) {
-		select {
-		case <-link.Up():
-			log.Info("Postern agent is ready", "version", version.String())
-		case <-ctx.Done():
-		}
-	}))
 }

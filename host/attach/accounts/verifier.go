@@ -137,7 +137,9 @@ func (v *Verifier) judge(ctx context.Context, text, node string, signed bool) (v
 	case !signed:
 		return verdict{}, errors.New("the API server reviews no tokens now, and no cached key signed this one")
 	}
-	v.complain.Do(func() { v.log.Warn("The API server reviews no tokens; checking them by its cached signing keys", "error", err) })
+	v.complain.Do(func() {
+		v.log.Warn("The API server reviews no tokens; checking them by its cached signing keys", "error", err)
+	})
 	return verdict{}, nil
 }
 

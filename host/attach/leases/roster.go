@@ -184,7 +184,9 @@ func (r *Roster) note(err error, outage bool, now time.Time) {
 		r.outage = err
 	default:
 		if r.fault, r.faults = err, r.faults+1; r.faults > toleratedFaults {
-			r.complain.Do(func() { r.log.Warn("Cannot keep this server's Lease; agents will search for the servers", "error", err) })
+			r.complain.Do(func() {
+				r.log.Warn("Cannot keep this server's Lease; agents will search for the servers", "error", err)
+			})
 		}
 	}
 	for id, p := range r.peers {

@@ -26,7 +26,7 @@ type Serving struct {
 	issued *pki.Leaf      // nil if files is not
 	files  *certfile.Pair // tls-cert-file
 
-	mu                sync.Mutex // guards the rest
+	mu              sync.Mutex // guards the rest
 	plain, endorsed *tls.Certificate
 }
 

@@ -20,10 +20,10 @@ const (
 	connectID = 1
 	// settleWait holds back a destination that speaks first. The client drops what
 	// arrives before its dial has returned, and only its own first packet shows that it has.
-	settleWait = 250 * time.Millisecond
-	greetingWait   = 5 * time.Second
-	packetSize = 64 << 10
-	window     = 1 << 20
+	settleWait   = 250 * time.Millisecond
+	greetingWait = 5 * time.Second
+	packetSize   = 64 << 10
+	window       = 1 << 20
 )
 
 // Dial connects to a HOST:PORT. Its error's text goes to the client.
