@@ -15,7 +15,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -110,13 +109,25 @@ func lastHeartbeat(node *corev1.Node) (last time.Time) {
 	return last
 }
 
+// k3sConfig is an operator's file as it was written for k3s.
+const k3sConfig = `node-external-ip: 203.0.113.14
+node-external-dns:
+- edge.example.com
+- arc.example.net
+token: example-token
+write-kubeconfig-mode: 644
+debug: true
+cluster-init: true
+embedded-registry: true
+`
+
 func TestNodesDescribeThemselves(t *testing.T) {
 	l := lab.New(t)
 	host, edge := nodeHost(t, l, "server"), nodeHost(t, l, "edge")
 	// A drop-in beside ours, so that it also shows that the certificates survive a user's file.
 	reporting := "--kubelet-arg=config=" + host.WriteFile(t, "kubelet.yaml",
 		"apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nnodeStatusUpdateFrequency: 2s\nnodeStatusReportFrequency: 2s\n")
-	c := newCluster(t, l, host.StartServer(t, "--config="+filepath.Join(lab.Checkout(), "configs", "external-dns.yaml"),
+	c := newCluster(t, l, host.StartServer(t, "--config="+host.WriteFile(t, "config.yaml", k3sConfig),
 		"--node-ip="+host.IP.String(), "--disable=coredns", "--egress-selector-mode=pod", reporting))
 	edge.CutOff(t, host)
 	edge.Env = append(edge.Env, "POSTERN_TOKEN="+c.AgentToken(t), "POSTERN_NODE_INTERNAL_DNS=Edge.Internal.Example.")
