@@ -67,7 +67,7 @@ run: build $(KUBE) ## Start a cluster in the lab and show kubectl reaching a cut
 	go build -o $(LAB_CACHE)/tour ./integration/tour
 	@LAB_POSTERN=bin/postern exec $(LAB_CACHE)/tour $(if $(filter-out 0,$(ONCE)),-once)
 
-.PHONY: modules check-modules plugins
+.PHONY: modules check-modules plugins bench-policy
 
 WASM_BUILD := GOOS=wasip1 GOARCH=wasm GOWASM= GOEXPERIMENT= go build -buildmode=c-shared -ldflags='-s -w -buildid='
 MODES := disabled agent pod cluster
@@ -89,6 +89,9 @@ plugins: ## Compile the example policies into plugins/*.wasm; the one in C needs
 	@if command -v $(CLANG) >/dev/null; then $(MAKE) --no-print-directory -C plugins/port-guard CLANG=$(CLANG) OUT=../port-guard.wasm; \
 		else echo "Left out port-guard, which is in C: install clang and lld to build it."; fi
 
+bench-policy: plugins ## Measure the policy chain, and rewrite that table
+	go run ./integration/policy/bench -write
+
 test: test-unit test-integration ## Run every test
 
 test-unit: ## Run the unit tests, with the race detector
@@ -101,7 +104,7 @@ test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one pac
 .PHONY: bench bench-tunnel
 .NOTPARALLEL: bench
 
-bench: bench-tunnel ## Run every benchmark; docs/performance.md says how to read them
+bench: bench-tunnel bench-policy ## Run every benchmark; docs/performance.md says how to read them
 
 bench-tunnel: build $(KUBE) ## Measure the tunnel beside its peers and with 5,000 agents, and rewrite those tables; BENCHFLAGS=-h lists options
 	go build -o $(LAB_CACHE)/bench ./integration/bench
