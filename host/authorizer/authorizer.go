@@ -209,7 +209,7 @@ func (a *Authorizer) nodeAddress() netip.Addr {
 func dialFirst(ctx context.Context, dests []netip.AddrPort) (net.Conn, error) {
 	var first error
 	for _, dest := range dests {
-		conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, dest)
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", dest.String())
 		if err == nil {
 			return conn, nil
 		}

@@ -228,7 +228,7 @@ func (a *attempt) carryOut(ctx context.Context, p place, v ruling) outcome {
 	switch {
 	case v.Err != nil:
 		return failed(fail(ReasonPolicyFailed, HopPolicy, "no decision on %s: %v", route.Destination, v.Err).
-			cure("see postern policy ls; mend or remove the module, or set its on-failure to pass").on(route))
+			cure("see postern policy ls").on(route))
 	case v.Action == sdk.ActionDeny:
 		return failed(fail(ReasonPolicyDenied, HopPolicy, "policy %s denied %s%s", v.Module, route.Destination, because(v.Reason)).on(route))
 	case v.Action == sdk.ActionUnavailable:
