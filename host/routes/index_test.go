@@ -302,6 +302,32 @@ func TestEndpointsAreTheReadyOnesOfThePortAndFamily(t *testing.T) {
 	check("10.43.0.7:443", "[] 0")
 }
 
+func TestEndpointFollowsItsPodAheadOfADerivedSlice(t *testing.T) {
+	x := emptyIndex()
+	x.SetService(service("hook", "10.43.0.7"))
+	const kubernetes, stale, current = "endpointslice-controller.k8s.io", "10.42.1.1", "10.42.1.9"
+	for _, c := range []struct {
+		manager string
+		pod     *Pod
+		want    string
+	}{
+		{kubernetes, pod("hook-0", "a", "fd42::9 "+current), current},
+		{"an operator", pod("hook-0", "a", current), stale},
+		{kubernetes, pod("hook-0", "b", current), stale},
+		{kubernetes, pod("hook-0", "a", current, finished), stale},
+		{kubernetes, pod("hook-0", "a", ""), stale},
+	} {
+		s := &discoveryv1.EndpointSlice{ObjectMeta: meta("one"), Ports: []discoveryv1.EndpointPort{{Name: new("https"), Port: new(int32(8443))}}}
+		s.Labels = map[string]string{discoveryv1.LabelServiceName: "hook", discoveryv1.LabelManagedBy: c.manager}
+		s.Endpoints = []discoveryv1.Endpoint{{Addresses: []string{stale}, NodeName: new("a"), TargetRef: &corev1.ObjectReference{Kind: "Pod", Name: "hook-0"}}}
+		x.SetEndpointSlice(EndpointSliceOf(s))
+		x.SetPod(c.pod)
+		if got, _ := x.Endpoints(x.Lookup(netip.MustParseAddrPort("10.43.0.7:443"))); len(got) != 1 || got[0].Address.Addr().String() != c.want {
+			t.Errorf("slice of %s, pod %+v: got %v, want %s", c.manager, c.pod, got, c.want)
+		}
+	}
+}
+
 func TestEndpointPicksAmongClaimantsButAddsNone(t *testing.T) {
 	x := twoNodes()
 	x.SetPod(pod("undeclared", "b", "192.0.2.2", hostNetwork))

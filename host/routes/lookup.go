@@ -195,18 +195,17 @@ type Endpoint struct {
 // terminating ones that still serve stand in when none is ready.
 func (x *Index) Endpoints(m Match) (usable []Endpoint, others int) {
 	x.mu.RLock()
-	all := x.serviceSlices[objectKey{m.Service.Namespace, m.Service.Name}]
-	x.mu.RUnlock()
+	defer x.mu.RUnlock()
 	var draining []Endpoint
 	total := 0
-	for _, s := range all {
+	for _, s := range x.serviceSlices[objectKey{m.Service.Namespace, m.Service.Name}] {
 		i := slices.IndexFunc(s.ports, func(p Port) bool { return p.Name == m.PortName })
 		for _, b := range s.backends {
 			if i < 0 || b.ip.Is4() != m.IP.Is4() {
 				continue
 			}
 			total++
-			e := Endpoint{Address: netip.AddrPortFrom(b.ip, s.ports[i].Number), Node: b.node, Namespace: s.Namespace, Pod: b.pod}
+			e := Endpoint{Address: netip.AddrPortFrom(x.currentIP(s, b), s.ports[i].Number), Node: b.node, Namespace: s.Namespace, Pod: b.pod}
 			switch b.state {
 			case backendReady:
 				usable = append(usable, e)
@@ -220,6 +219,20 @@ func (x *Index) Endpoints(m Match) (usable []Endpoint, others int) {
 		usable = draining
 	}
 	return usable, total - len(usable)
+}
+
+// currentIP believes a pod over a slice that was derived from it. After a
+// reboot a webhook's pod has a new IP, and the write that would correct its
+// slice may need that very webhook.
+func (x *Index) currentIP(s *EndpointSlice, b backend) netip.Addr {
+	if p := x.pods[objectKey{s.Namespace, b.pod}]; s.fromPods && p != nil && p.running() && p.Node == b.node {
+		for _, ip := range p.IPs {
+			if ip.Is4() == b.ip.Is4() {
+				return ip
+			}
+		}
+	}
+	return b.ip
 }
 
 // Node returns the node of that name, or nil.

@@ -193,6 +193,8 @@ type EndpointSlice struct {
 	service  string
 	ports    []Port
 	backends []backend
+	// fromPods is set if Kubernetes derives the addresses from the pods' status.
+	fromPods bool
 }
 
 type backend struct {
@@ -216,6 +218,7 @@ func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
 	s := &EndpointSlice{
 		Identity: controllers.IdentityOf(&from.ObjectMeta),
 		service:  from.Labels[discoveryv1.LabelServiceName],
+		fromPods: from.Labels[discoveryv1.LabelManagedBy] == "endpointslice-controller.k8s.io",
 		backends: make([]backend, 0, len(from.Endpoints)),
 	}
 	for _, port := range from.Ports {

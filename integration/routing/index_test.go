@@ -161,6 +161,7 @@ func (s site) neverSynced(t *testing.T) {
 		return lacks(api.Kubectl(t, proxy("pods", "unlisted", lab.PodPort)...).Output(), cause...)
 	})
 	s.explain(t, address).Fails(t, cause...)
+	s.WaitLog(t, "level=ERROR", "EndpointSlice")
 	s.explain(t, "pod/default/unlisted:8080", "--dial").Fails(t, cause...)
 	if lines := s.Log().Lines("egress proxy dialing"); len(lines) > 0 {
 		t.Errorf("dialled without an index: %q", lines)
