@@ -1,0 +1,166 @@
+//go:build linux
+
+package tunnel_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/postern-project/postern/integration/lab"
+	"github.com/postern-project/postern/integration/traffic"
+)
+
+// holdings is what the postern on a host holds after a garbage collection.
+type holdings struct{ goroutines, descriptors, heapMiB float64 }
+
+func held(t *testing.T, h *lab.Host) holdings {
+	t.Helper()
+	for range 2 { // the second empties the pools
+		_, err := h.Get("http://" + metricsAddress + "/debug/pprof/heap?gc=1")
+		must(t, err)
+	}
+	return holdings{metric(t, h, "go_goroutines"), metric(t, h, "process_open_fds"), metric(t, h, "go_memstats_heap_alloc_bytes") / (1 << 20)}
+}
+
+// fill writes until nothing more is taken.
+func fill(conn net.Conn) error {
+	for block := make([]byte, traffic.BlockSize); ; {
+		conn.SetWriteDeadline(time.Now().Add(500 * time.Millisecond))
+		if _, err := conn.Write(block); errors.Is(err, os.ErrDeadlineExceeded) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+// deafPort is the route to a port whose connections nobody reads or closes.
+func (e *edge) deafPort(t *testing.T) traffic.Route {
+	route := e.port(targetPort + 2)
+	e.Listen(t, route.Target)
+	return route
+}
+
+func (c *cluster) stalledStreams(t *testing.T) {
+	const (
+		stalled = 8 // of each kind
+		// A stalled stream holds its window, 1 MiB at most, and two buffers. The server does other things too.
+		allowedMiB = 2*stalled*2 + 8
+	)
+	e := c.addEdge(t, "stalled")
+	defer e.PowerOff()
+	hosts, deaf := []*lab.Host{c.server.Host, e.Host}, e.deafPort(t)
+	before := []holdings{held(t, hosts[0]), held(t, hosts[1])}
+
+	var filling errgroup.Group
+	var downloads []net.Conn
+	for range stalled {
+		downloads = append(downloads, open(t, e.Route, traffic.Source))
+		upload := open(t, deaf, traffic.Sink)
+		filling.Go(func() error { return fill(upload) })
+	}
+	must(t, filling.Wait())
+
+	other := open(t, e.Route, traffic.Source)
+	for range 3 {
+		_, err := io.CopyN(io.Discard, other, 128<<20)
+		must(t, errors.Join(err, e.Try()))
+		for i, h := range hosts {
+			if grown := held(t, h).heapMiB - before[i].heapMiB; grown > allowedMiB {
+				t.Fatalf("the heap on %s has grown by %.0f MiB", h.Name, grown)
+			}
+		}
+	}
+	for _, download := range downloads {
+		_, err := io.CopyN(io.Discard, download, 16<<20)
+		must(t, err)
+	}
+}
+
+func (c *cluster) manyStreams(t *testing.T) {
+	e := c.addEdge(t, "churned")
+	defer e.PowerOff()
+	hole, _ := e.blackHole(t)
+	deaf := e.deafPort(t)
+	// abandon opens a stream, does work on it, and hangs up.
+	abandon := func(route traffic.Route, op traffic.Op, work func(net.Conn) error) error {
+		conn, err := route.Open(op)
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		return work(conn)
+	}
+	read := func(n int64) func(net.Conn) error {
+		return func(conn net.Conn) error { _, err := io.CopyN(io.Discard, conn, n); return err }
+	}
+	cancel := func(route traffic.Route) error {
+		conn, err := route.Ask()
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+	kinds := []struct {
+		count int
+		run   func() error
+	}{
+		{4000, e.Try},
+		{2000, func() error { return refused(e.port(1).Try(), 502, "refused") }},
+		{2000, func() error { return cancel(e.Route) }},
+		{500, func() error { return cancel(hole) }},
+		{1000, func() error { return abandon(e.Route, traffic.Source, read(1)) }},
+		{280, func() error { return abandon(e.Route, traffic.Source, read(300<<10)) }}, // while it moves
+		{100, func() error { return abandon(e.Route, traffic.Source, read(4<<20)) }},
+		{100, func() error { return abandon(deaf, traffic.Sink, read(0)) }},
+		{20, func() error { return abandon(deaf, traffic.Sink, fill) }},
+	}
+
+	lab.Eventually(t, "earlier streams to end", func() error {
+		if n := metric(t, c.server.Host, "postern_tunnel_streams"); n > 0 {
+			return fmt.Errorf("%v are open", n)
+		}
+		return nil
+	})
+	// Dials at once make the policy fill its bounded pool of instances, which then stay.
+	var all errgroup.Group
+	all.SetLimit(32)
+	for range 2000 {
+		all.Go(e.Try)
+	}
+	must(t, all.Wait())
+
+	hosts := []*lab.Host{c.server.Host, e.Host}
+	before := []holdings{held(t, hosts[0]), held(t, hosts[1])}
+	const rounds = 20
+	for range rounds {
+		for _, kind := range kinds {
+			for range kind.count / rounds {
+				all.Go(kind.run)
+			}
+		}
+	}
+	must(t, all.Wait())
+
+	// The slack is less than the rarest kind of stream would leak.
+	for i, h := range hosts {
+		lab.Eventually(t, h.Name+" to return to its baseline", func() error {
+			now := held(t, h)
+			if now.goroutines > before[i].goroutines+15 || now.descriptors > before[i].descriptors+10 || now.heapMiB > before[i].heapMiB+6 {
+				return fmt.Errorf("it holds %+v, and held %+v", now, before[i])
+			}
+			t.Logf("%s holds %+v, and held %+v", h.Name, now, before[i])
+			return nil
+		})
+	}
+	if streams, lanes := metric(t, c.server.Host, "postern_tunnel_streams"), metric(t, c.server.Host, "postern_tunnel_lanes"); streams+lanes > 0 {
+		t.Errorf("%v streams and %v lanes are left", streams, lanes)
+	}
+}
