@@ -32,6 +32,49 @@ func New(conn net.Conn) Socket {
 	return s
 }
 
+// Read is the connection's own, by a cheaper system call.
+func (s Socket) Read(p []byte) (n int, err error) {
+	if s.raw == nil || len(p) == 0 {
+		return s.Conn.Read(p)
+	}
+	if waitErr := s.raw.Read(func(fd uintptr) bool {
+		n, err = read(fd, p)
+		return !errors.Is(err, unix.EAGAIN)
+	}); waitErr != nil {
+		return 0, waitErr
+	}
+	if n > 0 {
+		return n, nil
+	}
+	return 0, readFailure(err)
+}
+
+// readFailure is the error for a read that yielded nothing.
+func readFailure(err error) error {
+	if err == nil {
+		return io.EOF
+	}
+	return os.NewSyscallError("read", err)
+}
+
+// Write is the connection's own, by a cheaper system call.
+func (s Socket) Write(p []byte) (written int, err error) {
+	if s.raw == nil {
+		return s.Conn.Write(p)
+	}
+	if waitErr := s.raw.Write(func(fd uintptr) bool {
+		for err = nil; err == nil && written < len(p); {
+			var n int
+			n, err = write(fd, p[written:])
+			written += max(n, 0)
+		}
+		return !errors.Is(err, unix.EAGAIN)
+	}); waitErr != nil {
+		return written, waitErr
+	}
+	return written, os.NewSyscallError("write", err)
+}
+
 // Borrow waits for bytes and returns them in a buffer from pool, which the caller releases.
 func (s Socket) Borrow(pool *Pool) (*Buffer, error) {
 	if s.raw == nil {
@@ -47,10 +90,7 @@ func (s Socket) Borrow(pool *Pool) (*Buffer, error) {
 			return true
 		}
 		buf.Release()
-		buf, failure = nil, io.EOF
-		if err != nil {
-			failure = os.NewSyscallError("read", err)
-		}
+		buf, failure = nil, err
 		return !errors.Is(err, unix.EAGAIN)
 	})
 	switch {
@@ -59,7 +99,7 @@ func (s Socket) Borrow(pool *Pool) (*Buffer, error) {
 	case err != nil:
 		return nil, err
 	}
-	return nil, failure
+	return nil, readFailure(failure)
 }
 
 func (s Socket) borrowAndWait(pool *Pool) (*Buffer, error) {
@@ -93,6 +133,14 @@ func (s Socket) HungUp() (gone bool) {
 		gone = n > 0 && fds[0].Revents&(unix.POLLHUP|unix.POLLERR) != 0
 	})
 	return gone || err != nil
+}
+
+// TuneForBulk lets a TCP connection fill a long link, yet queue little for a
+// peer that stalls. It does what the kernel and the process's privileges allow.
+func (s Socket) TuneForBulk() {
+	if s.raw != nil {
+		_ = s.raw.Control(func(fd uintptr) { tuneForBulk(int(fd)) })
+	}
 }
 
 // CloseWrite tells the peer that no more bytes follow.

@@ -58,6 +58,7 @@ func newLane(c net.Conn) (*lane, error) {
 		return nil, err
 	}
 	l.tls = c.(*tls.Conn)
+	l.batch.TuneForBulk()
 	return l, l.batch.SetDeadline(time.Time{})
 }
 
