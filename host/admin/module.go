@@ -61,8 +61,10 @@ func Find(dir datadir.Dir) string {
 	return server
 }
 
-func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) {
-	lc.Append(fx.StartStopHook(func() error { return server.Listen(Socket(dir, cfg.Role), log) }, server.Close))
+// listen does not wait for a start hook, since a joining server waits for its peer in a constructor.
+func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) error {
+	lc.Append(fx.StopHook(server.Close))
+	return server.Listen(Socket(dir, cfg.Role), log)
 }
 
 type mountParams struct {

@@ -72,9 +72,10 @@ func Handler(gatherer prometheus.Gatherer, monitor *health.Monitor, withPprof bo
 	return mux
 }
 
-func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, monitor *health.Monitor, log *slog.Logger) {
+// serve does not wait for a start hook, since a joining server waits for its peer in a constructor.
+func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, monitor *health.Monitor, log *slog.Logger) error {
 	if cfg.MetricsAddress == "" {
-		return
+		return nil
 	}
 	server := &http.Server{
 		Handler:        Handler(gatherer, monitor, cfg.EnablePprof),
@@ -84,17 +85,16 @@ func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, mo
 		MaxHeaderBytes: 16 << 10,
 		ErrorLog:       slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
-	lc.Append(fx.StartStopHook(func(ctx context.Context) error {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", cfg.MetricsAddress)
-		if err != nil {
-			return fmt.Errorf("cannot serve metrics: %w; free that port, or set another metrics-address", err)
+	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", cfg.MetricsAddress)
+	if err != nil {
+		return fmt.Errorf("cannot serve metrics: %w; free that port, or set another metrics-address", err)
+	}
+	log.Info("Serving metrics and health probes", "address", listener.Addr().String())
+	go func() {
+		if err := server.Serve(netutil.LimitListener(listener, maxConnections)); !errors.Is(err, http.ErrServerClosed) {
+			log.Error("The metrics port stopped answering", "error", err)
 		}
-		log.Info("Serving metrics and health probes", "address", listener.Addr().String())
-		go func() {
-			if err := server.Serve(netutil.LimitListener(listener, maxConnections)); !errors.Is(err, http.ErrServerClosed) {
-				log.Error("The metrics port stopped answering", "error", err)
-			}
-		}()
-		return nil
-	}, server.Close))
+	}()
+	lc.Append(fx.StopHook(server.Close))
+	return nil
 }
