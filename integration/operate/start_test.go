@@ -22,7 +22,7 @@ func TestAProcessThatWaitsIsAliveButNotReady(t *testing.T) {
 			t.Errorf("the %s's /readyz says %q", role, body)
 		}
 		lab.Eventually(t, "the admin socket", func() error { return h.Run(t, "test", "-S", h.DataDir+"/"+role+"/admin.sock").Err() })
-		h.Postern(t, "status").Fails(t, map[string]string{"server": "has been starting for", "agent": "unhealthy: tunnel"}[role])
+		h.Postern(t, "status").Fails(t, "has been starting for")
 		h.Run(t, append(line, "--data-dir=second")...).Fails(t, "address already in use", "set another metrics-address")
 		if code := process.Stop(t); code != 0 {
 			t.Errorf("SIGTERM ended the %s with status %d", role, code)
