@@ -71,9 +71,11 @@ func snapshotSettings(cmd *cobra.Command) (snapshot.Settings, error) {
 	}
 	settings := snapshot.SettingsOf(cfg)
 	server, err := callServer[snapshot.Settings](cmd, snapshot.SettingsPath, struct{}{})
+	// A server that waits for a lost quorum must not stand between the operator and the snapshots.
+	_, starting := errors.AsType[admin.StartingError](err)
 	if err == nil {
 		settings = settings.Over(server)
-	} else if !errors.Is(err, admin.ErrNotRunning) {
+	} else if !starting && !errors.Is(err, admin.ErrNotRunning) {
 		return settings, err
 	}
 	if cfg.FromFlag("node-name") {

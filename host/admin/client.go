@@ -19,6 +19,11 @@ import (
 // ErrNotRunning means that nothing listens on the admin socket.
 var ErrNotRunning = errors.New("no server is running")
 
+// StartingError is the answer of a server that has yet to finish its start.
+type StartingError string
+
+func (e StartingError) Error() string { return string(e) }
+
 // Client reaches the server at one admin socket.
 type Client struct{ http *http.Client }
 
@@ -110,6 +115,9 @@ func post[In any](ctx context.Context, c *Client, path string, in In) (io.ReadCl
 	var failure line[struct{}]
 	if json.NewDecoder(response.Body).Decode(&failure) != nil || failure.Error == "" {
 		return nil, fmt.Errorf("the server answered %s", response.Status)
+	}
+	if response.StatusCode == http.StatusServiceUnavailable {
+		return nil, StartingError(failure.Error)
 	}
 	return nil, errors.New(failure.Error)
 }

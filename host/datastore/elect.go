@@ -36,6 +36,21 @@ func newSession(ctx context.Context, client *clientv3.Client) (*concurrency.Sess
 	}, nil
 }
 
+// tryLock takes a lock of the whole cluster, or fails with concurrency.ErrLocked.
+func tryLock(ctx context.Context, client *clientv3.Client, name string) (unlock func(), err error) {
+	session, release, err := newSession(ctx, client)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	if err := concurrency.NewMutex(session, name).TryLock(ctx); err != nil {
+		release()
+		return nil, err
+	}
+	return release, nil
+}
+
 // inSessions calls work for one session after another until ctx ends. Work's context ends with its session.
 func (s *Store) inSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
 	for ok := true; ok; ok = background.Pause(ctx, retryEvery) {

@@ -73,6 +73,9 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 	case etcd := <-started:
 		return &engine{Etcd: etcd, alive: alive}, nil
 	case <-alive.Done():
+		if len(started) > 0 {
+			return &engine{Etcd: <-started, alive: alive}, nil
+		}
 		return nil, context.Cause(alive)
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)

@@ -9,12 +9,14 @@ import (
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/postern-project/postern/host/atomicfile"
 )
+
+const joinLock = "/postern/joining"
 
 // enrol adds this member to the cluster at endpoints as a learner. A learner
 // has no vote, so a join that fails cannot cost the cluster its quorum.
@@ -57,20 +59,31 @@ func (m *member) enrol(ctx context.Context, endpoints []string) error {
 	return nil
 }
 
+// addLearner never proposes what etcd would reject: a member that replays such
+// a proposal from its log goes on dialling a peer that never existed.
 func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb.Member, error) {
+	errBusy := errors.New("another server is joining, and they go one at a time")
+	unlock, err := tryLock(ctx, remote, joinLock)
+	if errors.Is(err, concurrency.ErrLocked) {
+		return nil, errBusy
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the cluster takes no writes; start its other servers, or run postern server --cluster-reset on one that has the data: %w", err)
+	}
+	defer unlock()
 	list, err := remote.MemberList(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("the cluster has no quorum; start its other servers, or run postern server --cluster-reset on one that has the data: %w", err)
+		return nil, err
 	}
 	for _, other := range list.Members {
 		if err := m.makeRoom(ctx, remote, other); err != nil {
 			return nil, err
 		}
 	}
-	added, err := remote.MemberAddAsLearner(ctx, []string{m.peerURL()})
-	if errors.Is(err, rpctypes.ErrTooManyLearners) {
-		return nil, errors.New("another server is joining, and they go one at a time")
+	if slices.ContainsFunc(list.Members, func(other *pb.Member) bool { return other.IsLearner && !slices.Contains(other.PeerURLs, m.peerURL()) }) {
+		return nil, errBusy
 	}
+	added, err := remote.MemberAddAsLearner(ctx, []string{m.peerURL()})
 	if err != nil {
 		return nil, err
 	}

@@ -99,18 +99,14 @@ func (m *member) freeSpace(ctx context.Context, alarm *pb.AlarmMember) error {
 
 // defragmentInTurn lets one member pause at a time, and not as the leader.
 func (m *member) defragmentInTurn(ctx context.Context) error {
-	session, release, err := newSession(ctx, m.client)
+	unlock, err := tryLock(ctx, m.client, defragLock)
+	if errors.Is(err, concurrency.ErrLocked) {
+		return nil
+	}
 	if err != nil {
 		return err
 	}
-	defer release()
-	locking, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	if err := concurrency.NewMutex(session, defragLock).TryLock(locking); errors.Is(err, concurrency.ErrLocked) {
-		return nil
-	} else if err != nil {
-		return err
-	}
+	defer unlock()
 	if err := m.engine.Server.TryTransferLeadershipOnShutdown(); err != nil {
 		return err
 	}

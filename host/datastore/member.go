@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
@@ -102,7 +103,7 @@ func (m *member) start(ctx context.Context, offer *bootstrap.Offer) error {
 		err = m.enrolAgain(ctx)
 	}
 	if err != nil {
-		return m.explain(err)
+		return m.explain(ctx, err)
 	}
 	members := m.survey(ctx)
 	m.surveyed.Store(&members)
@@ -174,7 +175,7 @@ func (m *member) tend(ctx context.Context) error {
 			m.log.Warn("Cannot record the other etcd members", "error", err)
 		}
 	}
-	return m.explain(context.Cause(ctx))
+	return m.explain(ctx, context.Cause(ctx))
 }
 
 func (m *member) rememberPeers() error {
@@ -198,16 +199,40 @@ func (m *member) rememberPeers() error {
 }
 
 // explain adds the cure to the reason for which etcd ended.
-func (m *member) explain(err error) error {
+func (m *member) explain(ctx context.Context, err error) error {
 	switch {
 	case errors.Is(err, errRemoved) && m.state.Joining:
 		return fmt.Errorf("the cluster gave up on this server before it had caught up; check that the other servers can reach %s, and start it again", m.peerURL())
+	case errors.Is(err, errRemoved) && !m.confirmRemoval(ctx):
+		return errors.New("a peer turned this server's etcd member away, but none confirms that it was removed; start it again, and check postern member ls on another server")
 	case errors.Is(err, errRemoved):
 		return m.retire(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
 	case errors.Is(err, errFatal):
 		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageCure(m.dir))
 	}
 	return err
+}
+
+// confirmRemoval is needed because etcd also takes itself for removed when it
+// reaches a new member at the address of one that it still knows.
+func (m *member) confirmRemoval(ctx context.Context) bool {
+	if m.engine == nil {
+		return false
+	}
+	server := m.engine.Server
+	if server.IsIDRemoved(uint64(server.MemberID())) {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout)
+	defer cancel()
+	remote, err := m.dial(m.state.Peers...)
+	if err != nil {
+		return false
+	}
+	defer remote.Close()
+	list, err := remote.MemberList(ctx)
+	return err == nil && list.Header.ClusterId == uint64(server.Cluster().ID()) &&
+		!slices.ContainsFunc(list.Members, func(other *pb.Member) bool { return other.ID == uint64(server.MemberID()) })
 }
 
 // retire keeps this data from serving again, even at a time when no peer is there to object.

@@ -61,7 +61,7 @@ func (s *Seat) Found(ctx context.Context, etcdDir string, prefixes ...string) er
 		if _, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{}); err != nil {
 			return err
 		}
-		for _, prefix := range append(prefixes, leaderPrefix+"/", settingsPrefix, defragLock+"/") {
+		for _, prefix := range append(prefixes, leaderPrefix+"/", settingsPrefix, defragLock+"/", joinLock+"/") {
 			if _, err := client.Delete(ctx, prefix, clientv3.WithPrefix()); err != nil {
 				return err
 			}

@@ -1,7 +1,8 @@
 //go:build linux
 
 // Command bench measures the built postern beside Konnectivity and stock
-// remotedialer, and with thousands of agents. `make bench` runs it.
+// remotedialer, with thousands of agents, and its snapshots beside etcd's.
+// `make bench` runs it.
 package main
 
 import (
@@ -41,19 +42,23 @@ func main() {
 	flag.DurationVar(&o.span, "span", 2*time.Second, "how long one measurement of throughput takes")
 	flag.IntVar(&o.agents, "agents", 5000, "the full size of the scale benchmark")
 	flag.BoolVar(&o.write, "write", false, "rewrite the tables and the chart in docs")
-	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, agents",
+	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, agents, snapshots",
 		func(text string) (err error) {
 			o.only, err = regexp.Compile("^(" + text + ")$")
 			return err
 		})
 	flag.Parse()
 
+	needs := []*lab.Need{targetProgram, remotedialerPeer, konnectivityServer, konnectivityAgent}
+	if o.only.String() == "^(snapshots)$" {
+		needs = nil // they take minutes to build
+	}
 	lab.Program(func(t lab.T) {
 		if o.runs < 1 || o.span <= 0 || o.agents < 10 {
 			t.Fatalf("-runs and -span must be positive, and -agents at least 10")
 		}
 		var missed []string
-		for _, part := range []func(lab.T, options) []table{compareTunnels, connectAgents} {
+		for _, part := range []func(lab.T, options) []table{compareTunnels, connectAgents, compareSnapshots} {
 			for _, result := range part(t, o) {
 				fmt.Printf("\n%s\n", result.markdown())
 				missed = append(missed, result.missed...)
@@ -65,7 +70,7 @@ func main() {
 		if len(missed) > 0 {
 			t.Fatalf("missed the target for %q", missed)
 		}
-	}, targetProgram, remotedialerPeer, konnectivityServer, konnectivityAgent)
+	}, needs...)
 }
 
 func must(t lab.T, err error) {

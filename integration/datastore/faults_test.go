@@ -112,6 +112,7 @@ func TestNoAcknowledgedWriteIsLost(t *testing.T) {
 	leader.Kill(t)
 	w.waitProgress(t, rest...)
 	leader.Restart(t)
+	leader.WaitReady(t)
 	w.waitProgress(t, leader)
 
 	leader, rest = leaderOf(t, servers)
@@ -139,6 +140,7 @@ func TestNoAcknowledgedWriteIsLost(t *testing.T) {
 		survivor.Host.Run(t, "cp", "-a", survivor.Host.DataDir, "copy").OK(t)
 		alone := survivor.Host.Start(t, with(survivor.Args, "--data-dir=copy")...)
 		alone.WaitLog(t, "Waiting for a quorum", "--cluster-reset")
+		survivor.Host.Run(t, lab.Postern.Path(t), "etcd-snapshot", "ls", "--data-dir=copy").OK(t)
 		if code := alone.Stop(t); code != 0 || len(alone.Log().Lines("not clean")) > 0 {
 			t.Fatalf("exit status %d:\n%s", code, alone.Log())
 		}

@@ -11,18 +11,12 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 	"time"
-
-	"go.etcd.io/etcd/client/pkg/v3/transport"
-	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
 
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/datastore"
@@ -128,23 +122,6 @@ func waitVoters(t *testing.T, s *lab.Server, names ...string) {
 	})
 }
 
-// etcdOn is a client of the host's member, with the certificates that it has now.
-func etcdOn(t *testing.T, h *lab.Host) *clientv3.Client {
-	t.Helper()
-	dir := filepath.Join(dirOf(h).TLS(), "etcd")
-	tlsConfig, err := transport.TLSInfo{TrustedCAFile: dir + "/server-ca.crt", CertFile: dir + "/client.crt", KeyFile: dir + "/client.key"}.ClientConfig()
-	must(t, err)
-	client, err := clientv3.New(clientv3.Config{
-		Endpoints: []string{"https://127.0.0.1:2379"}, TLS: tlsConfig, Logger: zap.NewNop(),
-		DialOptions: []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
-			return h.DialContext(ctx, "tcp", address)
-		})},
-	})
-	must(t, err)
-	t.Cleanup(func() { _ = client.Close() })
-	return client
-}
-
 func patient(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
 	t.Cleanup(cancel)
@@ -190,15 +167,21 @@ func readFile(t *testing.T, path string) string {
 	return string(content)
 }
 
-func createMap(t *testing.T, s *lab.Server, name string) {
+// api is a *lab.Server or a *lab.Cluster.
+type api interface {
+	Apply(t lab.T, manifest string)
+	WaitKubectl(t lab.T, want string, args ...string) string
+}
+
+func createMap(t *testing.T, s api, name string) {
 	t.Helper()
 	s.Apply(t, fmt.Sprintf(`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":%q,"labels":{"test":"yes"}}}`, name))
 }
 
 // wantMaps checks that these, of the ConfigMaps from createMap, are all that exist.
-func wantMaps(t *testing.T, s *lab.Server, names string) {
+func wantMaps(t *testing.T, s api, names string) {
 	t.Helper()
 	if got := s.WaitKubectl(t, "", "get", "configmaps", "-l", "test", "-o", "jsonpath={.items[*].metadata.name}"); got != names {
-		t.Fatalf("%s has the ConfigMaps %q, want %q", s.Host.Name, got, names)
+		t.Fatalf("the ConfigMaps are %q, want %q", got, names)
 	}
 }

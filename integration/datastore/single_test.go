@@ -59,7 +59,7 @@ func TestOneServerIsRestored(t *testing.T) {
 			}
 		}
 	})
-	seen, err := etcdOn(t, h).Put(patient(t), "/seen", "")
+	seen, err := h.Etcd(t).Put(patient(t), "/seen", "")
 	must(t, err)
 	server.Stop(t)
 
@@ -111,13 +111,13 @@ func TestOneServerIsRestored(t *testing.T) {
 		if got := members(t, server); len(got) != 1 || got[0].PeerURL != "https://"+h.Address(2380) {
 			t.Fatalf("%+v", got)
 		}
-		seen, err = etcdOn(t, h).Put(patient(t), "/seen", "")
+		seen, err = h.Etcd(t).Put(patient(t), "/seen", "")
 		must(t, err)
 		server.Stop(t)
 	})
 	// ahead checks the server's revision against all that clients have seen.
 	ahead := func(t *testing.T, s *lab.Server) {
-		client := etcdOn(t, s.Host)
+		client := s.Host.Etcd(t)
 		now, err := client.Get(patient(t), "/seen")
 		if must(t, err); now.Header.Revision <= seen.Header.Revision {
 			t.Fatalf("the revision is %d, and a client has seen %d", now.Header.Revision, seen.Header.Revision)
@@ -177,7 +177,7 @@ func TestAKilledResetLeavesTheOldDataOrTheNew(t *testing.T) {
 			start := func() (*clientv3.Client, *clientv3.GetResponse) {
 				server.WaitLog(t, etcdReady)
 				lab.Eventually(t, "the server's port", func() error { return connect(t, h, h.Address(6443)) })
-				client := etcdOn(t, h)
+				client := h.Etcd(t)
 				resp, err := client.Get(patient(t), "/registry/example")
 				must(t, err)
 				return client, resp
