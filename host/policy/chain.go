@@ -64,8 +64,9 @@ type Chain struct {
 
 // snapshot never changes once it is published.
 type snapshot struct {
-	links     []*link // in order, the built-in last
-	directory error   // why the plugins directory cannot be read
+	links     []*link  // in order, the built-in last
+	directory error    // why the plugins directory cannot be read
+	mode      sdk.Mode // of the built-in
 	closed    bool
 }
 
@@ -96,12 +97,16 @@ var buffers = sync.Pool{New: func() any { return new([]byte) }}
 func (c *Chain) run(r *sdk.Request, observe func(*link, Step)) Verdict {
 	buffer := buffers.Get().(*[]byte)
 	defer buffers.Put(buffer)
-	*buffer = r.AppendWire((*buffer)[:0])
 	for {
 		s, err := c.snapshot()
 		if err != nil {
 			return Verdict{Decision: sdk.Deny(err.Error()), Err: err}
 		}
+		// After SIGHUP the configured mode is ahead of the chain's for a moment, and
+		// a guard must be told the one that will really route.
+		asked := *r
+		asked.Mode = s.mode
+		*buffer = asked.AppendWire((*buffer)[:0])
 		if verdict, current := s.run(*buffer, observe); current {
 			return verdict
 		}

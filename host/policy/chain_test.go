@@ -200,10 +200,10 @@ func TestAGuardThatCannotRunFailsAsConfigured(t *testing.T) {
 	r.want("direct: pod [guard failed]")
 
 	r.write("guard.wasm", w.Module{}.Binary())
-	r.configure("gaurd", defaults)
-	r.want("503 policy gaurd failed", "gaurd.wasm is missing", "[guard active]")
+	r.configure("other", defaults)
+	r.want("503 policy other failed", "other.wasm is missing", "[guard active]")
 	for _, item := range r.health(t.Context()) {
-		if item.Gates || item.Healthy != (item.Name != "gaurd") {
+		if item.Gates || item.Healthy != (item.Name != "other") {
 			t.Errorf("health: %+v", item)
 		}
 	}
@@ -271,6 +271,18 @@ func TestOptionsAndModeReachTheRuntime(t *testing.T) {
 	next.EgressSelectorMode = config.ModeCluster
 	r.live.Apply(&next)
 	r.want("direct: cluster [spin active]")
+}
+
+func TestAGuardIsToldTheModeThatWillRoute(t *testing.T) {
+	r := newRig(t)
+	// Without a time, the mode ends the request. It becomes the reason.
+	m := w.Answering(sdk.Deny("???"))
+	m.Decide = w.Const(int32(len(m.Data)-3)) + w.Const(w.BufferAddress-3) + w.Argument + "\x6a" + w.Const(3) + "\xfc\x0a\x00\x00" + m.Decide
+	r.write("guard.wasm", m.Binary())
+	r.Reload()
+	if got := r.Decide(&sdk.Request{Mode: sdk.ModeDisabled}).Reason; got != "pod" {
+		t.Errorf("the guard saw the mode %q", got)
+	}
 }
 
 func TestMonitoredAnswersAreCountedAndExported(t *testing.T) {

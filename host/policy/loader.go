@@ -44,7 +44,7 @@ func (ld *loader) next(before *snapshot, retry bool) *snapshot {
 	if before == nil {
 		before = &snapshot{}
 	}
-	after := &snapshot{directory: ld.directory.scan(cfg.PluginsDir, cfg.IsSet("plugins-dir"))}
+	after := &snapshot{mode: sdk.Mode(cfg.EgressSelectorMode), directory: ld.directory.scan(cfg.PluginsDir, cfg.IsSet("plugins-dir"))}
 	if after.directory != nil && firstLook {
 		// Nobody knows which guards are in there.
 		unread := content{err: after.directory}
@@ -63,11 +63,11 @@ func (ld *loader) next(before *snapshot, retry bool) *snapshot {
 		}
 		after.links = append(after.links, ld.update(before, name, file, options, listed || firstLook, retry))
 	}
-	after.links = append(after.links, ld.builtin(before, cfg.EgressSelectorMode))
+	after.links = append(after.links, ld.builtin(before, after.mode))
 	return after
 }
 
-func (ld *loader) builtin(before *snapshot, mode config.Mode) *link {
+func (ld *loader) builtin(before *snapshot, mode sdk.Mode) *link {
 	name := builtinPrefix + string(mode)
 	if old := before.find(name); old != nil && old.state == StateActive {
 		return old
@@ -75,7 +75,7 @@ func (ld *loader) builtin(before *snapshot, mode config.Mode) *link {
 	options := config.DefaultPolicy()
 	options.Timeout = time.Second
 	// A failure here would stop all routing, so it is tried again at every look.
-	return ld.update(before, name, newContent(ld.builtinBinary(sdk.Mode(mode))), options, true, true)
+	return ld.update(before, name, newContent(ld.builtinBinary(mode)), options, true, true)
 }
 
 // update returns the link for a name. If the file or the options are refused,

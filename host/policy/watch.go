@@ -38,7 +38,8 @@ func (c *Chain) Watch(ctx context.Context) {
 		case <-events:
 			settled.Reset(settleTime)
 			continue
-		case <-faults:
+		case err := <-faults:
+			c.log.Debug("A change in the plugins directory may have gone unnoticed", "error", err)
 		case <-poll.C:
 		case <-settled.C:
 		}

@@ -134,6 +134,8 @@ func costlyModulesAreRefused(t *testing.T, c *cluster) {
 	for name := range modules {
 		c.WaitLog(t, "Policy not loaded", "policy="+name+" ", "would cost too much to compile")
 	}
+	c.WaitLog(t, "policy=slow", "of CPU time")
+	c.WaitLog(t, "policy=large", "of memory")
 	if grown := c.metric(t, "go_memstats_sys_bytes") - before; grown > 100<<20 {
 		t.Errorf("the server took %.0f MiB more", grown/(1<<20))
 	}

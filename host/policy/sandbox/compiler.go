@@ -33,8 +33,8 @@ type compileLimits struct {
 
 // limitsFor leaves room for Go's output on a slow machine, and little for a tiny module.
 func limitsFor(binary []byte) compileLimits {
-	mebibytes := int64(len(binary)) >> 20
-	return compileLimits{time.Duration(2+5*mebibytes) * time.Second, (256 + 48*mebibytes) << 20}
+	size := int64(len(binary))
+	return compileLimits{2*time.Second + 5*time.Second*time.Duration(size)>>20, 256<<20 + 48*size}
 }
 
 const (
@@ -130,7 +130,7 @@ func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) e
 		}
 		return nil
 	case code == exitTooSlow:
-		return fmt.Errorf("%w: more than %s of CPU time; make its functions smaller", meter.ErrTooCostly, limits.cpu)
+		return fmt.Errorf("%w: more than %s of CPU time; make its functions smaller", meter.ErrTooCostly, limits.cpu.Round(time.Second))
 	case code == exitTooLarge:
 		return fmt.Errorf("%w: more than %s of memory; make its functions smaller", meter.ErrTooCostly, FormatSize(limits.memory))
 	case code == exitInvalid:

@@ -269,13 +269,8 @@ func TestADamagedCacheIsNotTheModulesFault(t *testing.T) {
 
 func TestCompilingIsBoundedAndCanBeCancelled(t *testing.T) {
 	t.Parallel()
-	for name, binary := range map[string][]byte{"slow": w.SlowToCompile(), "large": w.LargeToCompile()} {
-		if _, err := sandbox.Describe(binary); err != nil {
-			t.Fatalf("the %s module does not reach the compiler: %v", name, err)
-		}
-		_, err := sandbox.Load(t.Context(), binary, options())
-		wantError(t, err, "would cost too much to compile: more than")
-	}
+	_, err := sandbox.Load(t.Context(), w.SlowToCompile(), options())
+	wantError(t, err, "would cost too much to compile: more than")
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	if _, err := sandbox.Load(ctx, w.SlowToCompile(), options()); !errors.Is(err, context.Canceled) {
