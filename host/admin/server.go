@@ -26,7 +26,7 @@ type Server struct {
 	cancel  context.CancelFunc
 	serving sync.WaitGroup
 
-	early   *http.ServeMux // complete before Listen
+	early   *http.ServeMux // answers before mux does
 	mux     *http.ServeMux
 	mounted chan struct{} // closed once mux is complete
 }
