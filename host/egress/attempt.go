@@ -252,8 +252,8 @@ func (a *attempt) unavailable(p place, route Route) *Failure {
 	if node == "" || a.connected(node) {
 		return f.wait(forIndex)
 	}
-	f = fail(ReasonNoAgent, HopServerToAgent, "no agent is connected for node %s, and %s", node, f.Cause)
-	if f.cure(noAgentCure, node).on(route); a.tunnels.Expected(node) {
+	f = fail(ReasonNoAgent, HopServerToAgent, "no agent is connected for node %s, and %s", node, f.Cause).cure(noAgentCure, node).on(route)
+	if a.tunnels.Expected(node) {
 		return f.wait(forAgent)
 	}
 	return f.wait(forIndex)

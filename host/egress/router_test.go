@@ -297,6 +297,19 @@ func TestFallbackIsTakenOnlyWhenAllowedAndTheTunnelIsUnusable(t *testing.T) {
 	})
 }
 
+func TestFallbackThatLeadsNowhereStillWaitsForARestartingAgent(t *testing.T) {
+	const target = "10.42.1.5:80"
+	for _, direct := range []dialOutcome{hangs, {err: syscall.ENETUNREACH}} {
+		inWorld(t, func(t *testing.T, w *world) {
+			w.policy, w.outcomes["direct "+target] = always(sdk.Tunnel("a", "").OrDirect()), direct
+			w.dropAgent("a")
+			time.AfterFunc(3*time.Second, func() { w.setAgent(tunnel.AgentInfo{Node: "a"}) })
+			route, took := w.reach(target)
+			equal(t, "route", fmt.Sprint(route.Way(), " after ", took), "tunnel to a after 3s")
+		})
+	}
+}
+
 func TestSharedAddressIsRefusedWhereItsOwnerMatters(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		w.addNode("b", "192.0.2.1")
@@ -368,7 +381,7 @@ func TestWaitingConnectionsAreLimitedAndCanBeCancelled(t *testing.T) {
 		w.pendingLimit, w.outcomes["a 10.42.1.5:80"] = 3, hangs
 		ctx, cancel := context.WithCancel(t.Context())
 		for range 3 {
-			go w.dial(ctx, "test", "10.42.1.5:80")
+			go func() { _, _ = w.Dial(ctx, "test", "10.42.1.5:80") }()
 		}
 		synctest.Wait()
 		equal(t, "wait past the limit", w.miss("10.42.2.5:80", ReasonOverloaded, "503"), 0)

@@ -16,9 +16,24 @@ const noAgentCure = "check that postern agent runs on %s and can reach this serv
 // tunnel carries out a decision to tunnel, with its fallback if it has one.
 func (a *attempt) tunnel(ctx context.Context, p place, v ruling, route Route) outcome {
 	route.Via = ViaTunnel
-	if !v.Fallback {
+	switch {
+	case !v.Fallback:
 		return a.viaAgents(ctx, p, v, route)
+	case a.dry || v.Action != sdk.ActionTunnel || a.connected(v.Node) || !a.tunnels.Expected(v.Node):
+		return a.withFallback(ctx, p, v, route)
 	}
+	// The agent may be restarting, and a fallback that leads nowhere must not cost the wait for it.
+	patient := v
+	patient.Fallback = false
+	return a.race(ctx, 2, "ways", func(ctx context.Context, i int) outcome {
+		if i == 0 {
+			return a.withFallback(ctx, p, v, route)
+		}
+		return a.viaAgents(ctx, p, patient, route)
+	})
+}
+
+func (a *attempt) withFallback(ctx context.Context, p place, v ruling, route Route) outcome {
 	limited, cancel := context.WithTimeout(ctx, a.timing.fallback)
 	o := a.viaAgents(limited, p, v, route)
 	cancel()

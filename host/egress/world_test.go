@@ -234,8 +234,10 @@ func (c fakeChain) Explain(r *sdk.Request) (policy.Verdict, []policy.Step) {
 type fakeTunnels struct{ *world }
 
 func (f fakeTunnels) Dial(ctx context.Context, node string, target tunnel.Target) (Stream, error) {
-	if !f.connected(node) {
-		return nil, &tunnel.DialError{Cause: tunnel.ErrNoAgent}
+	for began := time.Now(); !f.connected(node); time.Sleep(100 * time.Millisecond) {
+		if !f.Expected(node) || ctx.Err() != nil || time.Since(began) >= 6*time.Second {
+			return nil, &tunnel.DialError{Cause: tunnel.ErrNoAgent}
+		}
 	}
 	if target.Kubelet {
 		target.Address += " kubelet"
