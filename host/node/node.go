@@ -168,6 +168,7 @@ func (n *Node) step(ctx context.Context, what string, try func(context.Context) 
 }
 
 func (n *Node) start(spec process.Spec) (*process.Child, error) {
+	spec.Optional = n.optional()
 	child, err := n.supervisor.Start(spec)
 	if err == nil {
 		n.children = append(n.children, child)

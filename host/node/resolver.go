@@ -40,7 +40,7 @@ func withoutLocalServers(text string) (kept string, usable, dropped int) {
 		if words := strings.Fields(line); len(words) > 1 && words[0] == "nameserver" {
 			// A link-local IPv4 address is routed, and is what some clouds use.
 			ip, err := netip.ParseAddr(words[1])
-			if ip = ip.Unmap(); err != nil || !ip.IsGlobalUnicast() && !(ip.Is4() && ip.IsLinkLocalUnicast()) {
+			if ip = ip.Unmap(); err != nil || !ip.IsGlobalUnicast() && (ip.Is6() || !ip.IsLinkLocalUnicast()) {
 				dropped++
 				continue
 			}

@@ -34,6 +34,9 @@ func (s *state) set(p part, problem error) {
 	s.parts[p] = problem
 }
 
+// optional is true on a server: one that cannot run pods still serves the API, and must stay in its load balancer.
+func (n *Node) optional() bool { return n.cfg.Role == config.RoleServer }
+
 func (n *Node) report(context.Context) []health.Item {
 	n.state.mu.Lock()
 	defer n.state.mu.Unlock()
@@ -43,8 +46,7 @@ func (n *Node) report(context.Context) []health.Item {
 		if !inUse {
 			continue
 		}
-		// A server that cannot run pods still serves the API, and must stay in its load balancer.
-		item := health.Item{Name: string(p), Healthy: problem == nil, Gates: p == partStart && n.cfg.Role != config.RoleServer}
+		item := health.Item{Name: string(p), Healthy: problem == nil, Gates: p == partStart && !n.optional()}
 		if problem != nil {
 			item.Detail = problem.Error()
 		}

@@ -95,7 +95,7 @@ func validateIPs(key string, ips []netip.Addr) error {
 		return fmt.Errorf("%s has %d addresses: give at most %d", key, len(ips), MaxAddresses)
 	}
 	for _, ip := range ips {
-		if ip.Zone() != "" || ip.Is4In6() || !(ip.IsGlobalUnicast() || ip.IsLoopback()) {
+		if ip.Zone() != "" || ip.Is4In6() || !ip.IsGlobalUnicast() && !ip.IsLoopback() {
 			return fmt.Errorf("%s %.80q cannot be a node's address: give a plain unicast address that is not link-local, such as 192.0.2.5", key, ip)
 		}
 	}

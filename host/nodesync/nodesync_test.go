@@ -37,7 +37,7 @@ func completed(t *testing.T, c Completer, name string) *corev1.Node {
 		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{etcdNameAnnotation: "server", "mine": "kept"}},
 		Spec:       corev1.NodeSpec{Taints: []corev1.Taint{{Key: uninitializedTaint}, {Key: "mine"}}},
 	}
-	client := fake.NewSimpleClientset(node) //nolint:staticcheck // no field management is needed
+	client := fake.NewSimpleClientset(node)
 	for range 2 {
 		client.ClearActions()
 		err := c.complete(t.Context(), client.CoreV1().Nodes(), node)

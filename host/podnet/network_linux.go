@@ -44,20 +44,26 @@ func (n *Network) Run(ctx context.Context) {
 	defer following.Wait()
 	following.Go(func() { n.follow(ctx, updates) })
 
+	repair := time.NewTicker(repairEvery)
+	defer repair.Stop()
 	var (
-		all     map[string]peers.Peer
-		due     <-chan time.Time
-		rulesAt time.Time
-		last    string
+		all      map[string]peers.Peer
+		retry    <-chan time.Time
+		hasRules bool
+		last     string
 	)
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case all = <-updates:
-		case <-due:
+		case <-retry:
+		case <-repair.C:
+			hasRules = false
 		}
-		due = time.After(repairEvery)
+		if all == nil {
+			continue
+		}
 		self := all[n.Node]
 		if len(self.PodCIDRs) == 0 || len(self.Addresses) == 0 {
 			n.Report(errors.New("waiting for the cluster to give this node a pod CIDR"))
@@ -65,10 +71,9 @@ func (n *Network) Run(ctx context.Context) {
 			continue
 		}
 		var err error
-		if time.Since(rulesAt) >= repairEvery {
-			if err = n.ensureRules(ctx); err == nil {
-				rulesAt = time.Now()
-			}
+		if !hasRules {
+			err = n.ensureRules(ctx)
+			hasRules = err == nil
 		}
 		if err == nil {
 			err = n.apply(self, all)
@@ -82,7 +87,7 @@ func (n *Network) Run(ctx context.Context) {
 		case state == last:
 		case err != nil:
 			n.Log.Error("The pod network is incomplete", "error", err)
-			due = time.After(retryEvery)
+			retry = time.After(retryEvery)
 		default:
 			n.Log.Info("The pod network is up", "backend", n.Backend, "pod_cidrs", self.PodCIDRs)
 		}

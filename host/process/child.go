@@ -43,7 +43,7 @@ func newChild(spec Spec, file *lumberjack.Logger, log *slog.Logger) *Child {
 	c := &Child{
 		spec: spec, file: file, output: &output{file: file}, log: log,
 		restart: make(chan struct{}, 1), done: make(chan struct{}),
-		status: Status{Name: spec.Name, LogFile: file.Filename},
+		status: Status{Name: spec.Name, LogFile: file.Filename, Optional: spec.Optional},
 	}
 	c.stopping, c.stop = context.WithCancel(context.Background())
 	c.killing, c.kill = context.WithCancel(context.Background())

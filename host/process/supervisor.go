@@ -25,6 +25,8 @@ type Spec struct {
 	Env []string
 	// Grace is the time between SIGTERM and SIGKILL. Zero means five seconds.
 	Grace time.Duration
+	// Optional means that this process is ready even while the child is down.
+	Optional bool
 }
 
 // Status is a child's state at one moment.
@@ -37,6 +39,7 @@ type Status struct {
 	Failures int
 	LastExit string // empty if it never ended unasked
 	LogFile  string
+	Optional bool
 }
 
 // Supervisor starts children and knows their state.
