@@ -63,6 +63,7 @@ func (c *cutOff) setMode(t *testing.T, mode string) {
 }
 
 func TestWorkloadsRunOnCutOffNodes(t *testing.T) {
+	t.Parallel()
 	c := startCutOff(t)
 	east := c.nodes[0]
 	c.Apply(t, podOn("east", "web")+serviceManifest("web", "ipFamilyPolicy: RequireDualStack, ports: [{port: 80, targetPort: 8080}]")+

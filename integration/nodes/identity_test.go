@@ -122,6 +122,7 @@ embedded-registry: true
 `
 
 func TestNodesDescribeThemselves(t *testing.T) {
+	t.Parallel()
 	l := lab.New(t)
 	host, edge := nodeHost(t, l, "server"), nodeHost(t, l, "edge")
 	// A drop-in beside ours, so that it also shows that the certificates survive a user's file.

@@ -65,6 +65,7 @@ func networkState(t *testing.T, h *lab.Host) string {
 }
 
 func TestPodsOutliveTheAgentUntilKillall(t *testing.T) {
+	t.Parallel()
 	l := lab.New(t)
 	host, edge := nodeHost(t, l, "server"), nodeHost(t, l, "edge")
 	// A firewall such as Docker leaves, and a rule of the operator's own.
@@ -90,6 +91,11 @@ func TestPodsOutliveTheAgentUntilKillall(t *testing.T) {
 		if routes := edge.Run(t, "ip", "route", "get", local.Status.PodIP).OK(t); !strings.Contains(routes, "via "+host.IP.String()) {
 			t.Errorf("the route to the other node's pod is %s", routes)
 		}
+	})
+	t.Run("routes and rules come back after a firewall reload", func(t *testing.T) {
+		edge.Run(t, "sh", "-ec", "ip route flush proto 80; iptables -F POSTERN-FORWARD; iptables -D FORWARD -j POSTERN-FORWARD").OK(t)
+		c.waitExec(t, "web", "local", "timeout 3 wget -qO- "+podURL(local.Status.PodIP))
+		edge.Run(t, "iptables", "-C", "FORWARD", "-j", "POSTERN-FORWARD").OK(t)
 	})
 	pid := onlyProcess(t, edge, "workload")[0]
 	for _, way := range []string{"SIGTERM", "SIGKILL"} {
@@ -175,6 +181,7 @@ func TestPodsOutliveTheAgentUntilKillall(t *testing.T) {
 }
 
 func TestOperatorsOwnRuntimeAndNetwork(t *testing.T) {
+	t.Parallel()
 	l := lab.New(t)
 	host := nodeHost(t, l, "server")
 	host.Start(t, "containerd", "--config", host.WriteFile(t, "containerd.toml", `version = 2

@@ -12,6 +12,7 @@ import (
 )
 
 func TestBadNodeSettingsAreRefusedBeforeAnythingStarts(t *testing.T) {
+	t.Parallel()
 	h := lab.New(t).NodeHost(t, "edge")
 	agent := func(t *testing.T, args ...string) lab.Result {
 		t.Helper()
