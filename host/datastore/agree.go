@@ -3,10 +3,12 @@ package datastore
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
@@ -65,6 +67,9 @@ func (s *Store) recordSettings(ctx context.Context) error {
 		return permanent{err}
 	}
 	resp, err := s.client.Put(ctx, lastSettingsKey, string(text), clientv3.WithPrevKV())
+	if errors.Is(err, rpctypes.ErrNoSpace) {
+		return nil // a full etcd still serves reads, and the deletions that make room
+	}
 	if err != nil {
 		return err
 	}

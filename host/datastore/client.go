@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -23,7 +22,6 @@ import (
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
-	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -73,9 +71,6 @@ func externalClient(cfg *config.Config) (*clientv3.Client, error) {
 	}
 	return newClient(cfg.DatastoreEndpoint, tlsConfig)
 }
-
-// externalMarker exists once this server has run on an external datastore.
-func externalMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "etcd-is-external") }
 
 // read makes one linearizable read. Unlike the client's own, it fails at once, and with the cause, when there is no connection.
 func read(ctx context.Context, client *clientv3.Client) error {

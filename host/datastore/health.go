@@ -3,12 +3,14 @@ package datastore
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/prometheus/client_golang/prometheus"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/pkg/v3/types"
 	"google.golang.org/grpc/status"
 
@@ -25,6 +27,8 @@ func (s *Store) Report(ctx context.Context) []health.Item {
 	switch {
 	case err != nil && m == nil:
 		quorum.Healthy, quorum.Detail = false, "the etcd at datastore-endpoint does not serve: "+status.Convert(err).Message()
+	case errors.Is(rpctypes.Error(err), rpctypes.ErrCorrupt):
+		quorum.Healthy, quorum.Detail = false, "etcd refuses requests while its corruption alarm is raised"
 	case err != nil:
 		quorum.Healthy, quorum.Detail = false, "no quorum; "+quorumCure
 	}

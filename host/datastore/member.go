@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
-	"os"
 	"reflect"
 	"slices"
 	"sync"
@@ -14,10 +12,10 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
-	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
@@ -186,16 +184,7 @@ func (m *member) rememberPeers() error {
 		}
 	}
 	slices.Sort(peers)
-	_, err := os.Stat(PeersMarker(m.dir))
-	switch missing := errors.Is(err, fs.ErrNotExist); {
-	case missing && len(peers) > 0:
-		err = atomicfile.Write(PeersMarker(m.dir), nil, 0o600)
-	case missing:
-		err = nil
-	case len(peers) == 0 && m.engine.Server.Cluster().Member(m.engine.Server.MemberID()) != nil:
-		err = os.Remove(PeersMarker(m.dir))
-	}
-	return errors.Join(err, m.save(func(st *state) { st.Peers = peers }))
+	return m.save(func(st *state) { st.Peers = peers })
 }
 
 // explain adds the cure to the reason for which etcd ended.
@@ -207,6 +196,8 @@ func (m *member) explain(ctx context.Context, err error) error {
 		return errors.New("a peer turned this server's etcd member away, but none confirms that it was removed; start it again, and check postern member ls on another server")
 	case errors.Is(err, errRemoved):
 		return m.retire(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
+	case errors.Is(err, rpctypes.ErrCorrupt):
+		return fmt.Errorf("%w: the members' data differs; run postern server --cluster-reset on a server that you trust, or restore a snapshot", err)
 	case errors.Is(err, errFatal):
 		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageCure(m.dir))
 	}

@@ -58,13 +58,16 @@ func (st state) write(etcdDir string) error {
 // HasData reports whether etcd has ever run in etcdDir.
 func HasData(etcdDir string) bool { return wal.Exist(etcdfile.WALPath(etcdDir)) }
 
-// PeersMarker exists while this server shares its cluster with others. It lies
-// outside server/db, to tell a server that lost its data from a first one.
-func PeersMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "etcd-has-peers") }
+// usedMarker exists once this server has served a cluster. It lies outside
+// server/db, to tell a server whose data is missing from a new one.
+func usedMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "initialized") }
 
-// ForgetPast removes the markers that guard against an empty start, once a reset has made this server a cluster of one.
-func ForgetPast(dir datadir.Dir) error {
-	return errors.Join(os.RemoveAll(PeersMarker(dir)), os.RemoveAll(externalMarker(dir)))
+// MarkUsed keeps this server from ever again starting an empty cluster unasked.
+func MarkUsed(dir datadir.Dir) error {
+	if _, err := os.Stat(usedMarker(dir)); err == nil {
+		return nil
+	}
+	return atomicfile.Write(usedMarker(dir), nil, 0o600)
 }
 
 // Incomplete reports whether etcdDir belongs to a server that never finished joining.

@@ -13,7 +13,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/fx"
 
-	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
@@ -100,7 +99,7 @@ func (s *Store) Start(ctx context.Context) error {
 
 func (s *Store) start(ctx context.Context) error {
 	if s.member == nil {
-		if err := awaitExternal(ctx, s.client, s.log); err != nil {
+		if err := s.checkExternal(ctx); err != nil {
 			return err
 		}
 	} else {
@@ -118,16 +117,28 @@ func (s *Store) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.member == nil {
-		if err := atomicfile.Write(externalMarker(s.dir), nil, 0o600); err != nil {
-			return err
-		}
+	if err := MarkUsed(s.dir); err != nil {
+		return err
 	}
 	if err := s.agree(ctx); err != nil {
 		return err
 	}
 	s.running.Go(func() { s.publishSettings(s.life) })
 	return nil
+}
+
+// checkExternal waits for the external etcd, and refuses one that has lost the cluster or never had it.
+func (s *Store) checkExternal(ctx context.Context) error {
+	if err := awaitExternal(ctx, s.client, s.log); err != nil || !used(s.dir) {
+		return err
+	}
+	return retry(ctx, s.log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
+		sealed, err := bootstrap.Stored(ctx, s.client)
+		if err == nil && sealed == nil {
+			err = fmt.Errorf("this server has run before, but the etcd at datastore-endpoint holds no cluster; check that key, or restore that etcd; %s", emptyCure(s.dir))
+		}
+		return unlessTransient(err)
+	})
 }
 
 // Wait returns why this server must stop, such as its removal from the cluster, or nil when ctx ends first.

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -81,9 +82,12 @@ func TestRestartKeepsDataAndKeys(t *testing.T) {
 		must(t, os.RemoveAll(etcdfile.WALPath(s.Dir.Etcd())))
 		refused(t, "--debug=false", "damaged", "is missing")
 	})
-	t.Run("a server that had peers does not start empty", func(t *testing.T) {
-		must(t, os.RemoveAll(s.Dir.DB()), os.WriteFile(datastore.PeersMarker(s.Dir), nil, 0o600))
-		refused(t, "--debug=false", "set server")
+	t.Run("missing data is not taken for a new cluster", func(t *testing.T) {
+		must(t, os.RemoveAll(s.Dir.DB()))
+		marker := s.Dir.Path("server", "initialized")
+		refused(t, "--debug=false", "has run before", marker)
+		must(t, os.Remove(marker))
+		s.MustStart(t)
 	})
 }
 
@@ -141,6 +145,18 @@ func TestFullDatabaseRecoversByItself(t *testing.T) {
 	s.MustStart(t)
 	if s.Put(t, "again", "v"); s.Get(t, "k") != value || s.Get(t, "after") != "v" {
 		t.Fatal("freeing space lost data")
+	}
+	// With too much live data it still starts, for reads and deletions.
+	for i := 0; ; i++ {
+		if _, err := s.Client().Put(t.Context(), fmt.Sprint("live/", i), value); err != nil {
+			break
+		}
+	}
+	s.Stop(t)
+	s.Args = append(s.Args, "--etcd-arg=quota-backend-bytes=2000000")
+	s.MustStart(t)
+	if report := fmt.Sprint(s.Report(t.Context())); s.Get(t, "k") != value || !strings.Contains(report, "quota-backend-bytes") {
+		t.Fatalf("a full database reports %s", report)
 	}
 }
 
@@ -200,7 +216,11 @@ func TestServersOnAnExternalEtcdShareKeysAndOneLeader(t *testing.T) {
 
 	b.Stop(t)
 	b.Args = b.Args[:len(b.Args)-len(external)]
-	storetest.Refused(t, b.Start(t), "last ran with datastore-endpoint")
+	storetest.Refused(t, b.Start(t), "has run before", "datastore-endpoint")
+	a.Stop(t)
+	_, err = etcd.Client().Delete(t.Context(), bootstrap.Key)
+	must(t, err)
+	storetest.Refused(t, a.Start(t), "holds no cluster")
 }
 
 func TestWastedSpaceIsGivenBack(t *testing.T) {

@@ -40,18 +40,21 @@ func NewVault(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (bootstrap.
 		}
 	case !hasData && !st.Joining && st.Lineage.ID != "":
 		return nil, damaged(dir, fmt.Errorf("the log in %s is missing", etcdfile.WALPath(dir.Etcd())))
-	case !hasData && cfg.Server == "":
-		if _, err := os.Stat(PeersMarker(dir)); err == nil || st.Joining {
-			return nil, fmt.Errorf("this server belonged to a cluster of several, and has no data in %s; set server to one of the others to rejoin, "+
-				"or restore a snapshot with --cluster-reset; to start an empty cluster, delete %s", dir.Etcd(), dir.Server())
-		}
-		if _, err := os.Stat(externalMarker(dir)); err == nil {
-			return nil, fmt.Errorf("this server last ran with datastore-endpoint, and would now start an empty cluster; "+
-				"set the key again, or restore a snapshot of that etcd with --cluster-reset; to start an empty cluster, delete %s", dir.Server())
-		}
+	case !hasData && cfg.Server == "" && st.Joining:
+		return nil, fmt.Errorf("this server was joining a cluster; set server to go on, or delete %s to start a cluster of its own", dir.Server())
+	case !hasData && cfg.Server == "" && used(dir):
+		return nil, fmt.Errorf("this server has run before, but has no data in %s; mount its disk, set server to rejoin the others, "+
+			"set datastore-endpoint if it had one, or restore a snapshot with --cluster-reset; %s", dir.Etcd(), emptyCure(dir))
 	}
 	return embeddedVault{dir: dir, hasData: hasData, joining: !hasData && cfg.Server != ""}, nil
 }
+
+func used(dir datadir.Dir) bool {
+	_, err := os.Stat(usedMarker(dir))
+	return err == nil
+}
+
+func emptyCure(dir datadir.Dir) string { return "to start an empty cluster, delete " + usedMarker(dir) }
 
 func damaged(dir datadir.Dir, cause error) error {
 	return fmt.Errorf("etcd's data is damaged: %w; %s", cause, damageCure(dir))

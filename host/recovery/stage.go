@@ -126,7 +126,7 @@ func (s stage) swap(d decision) error {
 		return s.unfinished(err)
 	}
 	s.log.Info("The CA keys and tokens are in place")
-	err := errors.Join(datastore.ForgetPast(s.dir), atomicfile.Write(doneMarker(s.dir), nil, 0o600))
+	err := errors.Join(datastore.MarkUsed(s.dir), atomicfile.Write(doneMarker(s.dir), nil, 0o600))
 	if err == nil {
 		err = s.discard()
 	}

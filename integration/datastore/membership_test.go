@@ -115,17 +115,7 @@ func TestServersJoinAndLeave(t *testing.T) {
 	})
 
 	// A joiner dies as a learner. Two more arrive at once, behind it.
-	doomed := startStepper(t, stranger, with(a.Args, "--data-dir="+stranger.DataDir, "--server="+a.URL(), "--debug"))
-	for !strings.Contains(doomed.log.String(), "Joined etcd as a learner") {
-		if !doomed.hold(t) {
-			t.Fatalf("the joiner ended:\n%s", &doomed.log)
-		}
-		doomed.release()
-	}
-	doomed.kill()
-	if got := members(t, a); len(got) != 2 || got[0].Role != datastore.RoleLearner {
-		t.Fatalf("want a learner beside a, got %+v", got)
-	}
+	killJoiner(t, stranger, a, func(log string) bool { return strings.Contains(log, "Joined etcd as a learner") })
 	b, c := hosts[1].JoinServer(t, a, args...), hosts[2].JoinServer(t, a, args...)
 	a.WaitLog(t, "Evicted a stuck etcd learner", stranger.Address(2380))
 	waitReady(t, b, c)
@@ -138,8 +128,13 @@ func TestServersJoinAndLeave(t *testing.T) {
 	t.Run("a member that comes back with other settings is refused", func(t *testing.T) {
 		c.Restart(t, "--cluster-domain=example.test")
 		refused(t, c, "Error:", `cluster-domain is "example.test" here`)
+	})
+	t.Run("one that lost its data takes its own place", func(t *testing.T) {
+		must(t, os.RemoveAll(dirOf(c.Host).DB()))
 		c.Restart(t, "--cluster-domain=cluster.local")
+		c.WaitLog(t, "Removed the former etcd member at this address")
 		c.WaitReady(t)
+		waitVoters(t, a, "a", "b", "c")
 	})
 
 	// The server that the first agent was told of goes, and the agent restarts without it.
@@ -186,13 +181,38 @@ func TestServersJoinAndLeave(t *testing.T) {
 		}()
 		must(t, os.RemoveAll(dirOf(a.Host).DB()))
 		a.Restart(t)
-		refused(t, a, "belonged to a cluster of several", "set server")
+		refused(t, a, "has run before", "set server")
 		a.Restart(t, "--server="+b.URL())
 		followed(t, a, b)
 		if dials.Load() > 0 {
 			t.Fatalf("the agent dialled the removed server %d times", dials.Load())
 		}
 	})
+}
+
+func TestAnEvictedLearnerJoinsAnew(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	a, h := l.Host(t, "a").StartServer(t, bare...), l.Host(t, "b")
+	createMap(t, a, "before")
+	killJoiner(t, h, a, func(string) bool { return datastore.HasData(dirOf(h).Etcd()) })
+	a.WaitLog(t, "Evicted a stuck etcd learner")
+	b := h.JoinServer(t, a, bare...)
+	b.WaitLog(t, "trying anew")
+	wantMaps(t, b, "before")
+	waitVoters(t, a, "a", "b")
+}
+
+// killJoiner has the host join first's cluster, and kills it at the first line of its log at which due holds.
+func killJoiner(t *testing.T, h *lab.Host, first *lab.Server, due func(log string) bool) {
+	t.Helper()
+	joiner := startStepper(t, h, with(first.Args, "--data-dir="+h.DataDir, "--server="+first.URL(), "--debug"))
+	for ; joiner.hold(t) && !due(joiner.log.String()); joiner.release() {
+	}
+	joiner.kill()
+	if got := members(t, first); len(got) != 2 || got[0].Role != datastore.RoleLearner {
+		t.Fatalf("want a learner beside the first server, got %+v after:\n%s", got, &joiner.log)
+	}
 }
 
 func wantText(err error, text string) error {
