@@ -76,7 +76,7 @@ func TestANewProjectBuildsOfflineAndMistakesAreExplained(t *testing.T) {
 		return host.Run(t, append(env, "sh", "-ec", "cd mine; "+script, "sh", lab.Postern.Path(t))...)
 	}
 	host.Postern(t, "policy", "new", "mine").OK(t)
-	contains(t, sh(`go vet .; make test POSTERN="$1"`).OK(t), "ok  \tpolicy.example/mine", "4 of 4 cases passed")
+	contains(t, sh(`go vet . github.com/postern-project/postern/sdk/...; make test POSTERN="$1"`).OK(t), "ok  \tpolicy.example/mine", "4 of 4 cases passed")
 
 	sh(`GOOS=wasip1 GOARCH=wasm go build -o program.wasm . && "$1" policy inspect program.wasm`).Fails(t, "program.wasm: it is a program", "-buildmode=c-shared")
 	sh(`go build -o native.wasm . && "$1" policy inspect native.wasm`).Fails(t, "not a WASM module", wasmBuild)

@@ -167,3 +167,22 @@ func FuzzRewrite(f *testing.F) {
 		}
 	})
 }
+
+func TestDamagedModulesAreRefusedOrRewrittenInProportion(t *testing.T) {
+	random, refused := rand.New(rand.NewPCG(5, 6)), 0
+	const rounds = 10_000
+	for seed := range uint64(rounds) {
+		binary := randomModule(seed % 50)
+		for range 1 + random.IntN(3) {
+			binary[random.IntN(len(binary))] = byte(random.Uint32())
+		}
+		if metered, err := meter.Rewrite(binary); err != nil {
+			refused++
+		} else if len(metered.Binary) > 40*len(binary) {
+			t.Fatalf("%x grew to %d bytes", binary, len(metered.Binary))
+		}
+	}
+	if refused == 0 || refused == rounds {
+		t.Errorf("%d of %d were refused", refused, rounds)
+	}
+}
