@@ -49,7 +49,7 @@ func AttachedServer() fx.Option {
 		controllers.Module,
 		leases.Module,
 		health.Ready,
-		announceOnce("Postern server is ready", (*controllers.Runner).Synced),
+		fx.Invoke(announceAttached),
 	)
 }
 
@@ -64,15 +64,26 @@ func AttachedAgent() fx.Option {
 	)
 }
 
+func announceAttached(lc fx.Lifecycle, runner *controllers.Runner, chain *policy.Chain, log *slog.Logger) {
+	lc.Append(announcement(log, "Postern server is ready", runner.Synced(), chain.Loaded()))
+}
+
 // announceOnce logs the message once a part is ready, which may be long after the start.
 func announceOnce[Part any](message string, ready func(Part) <-chan struct{}) fx.Option {
 	return fx.Invoke(func(lc fx.Lifecycle, part Part, log *slog.Logger) {
-		lc.Append(background.Hook(func(ctx context.Context) {
+		lc.Append(announcement(log, message, ready(part)))
+	})
+}
+
+func announcement(log *slog.Logger, message string, conditions ...<-chan struct{}) fx.Hook {
+	return background.Hook(func(ctx context.Context) {
+		for _, met := range conditions {
 			select {
-			case <-ready(part):
-				log.Info(message, "version", version.String())
+			case <-met:
 			case <-ctx.Done():
+				return
 			}
-		}))
+		}
+		log.Info(message, "version", version.String())
 	})
 }

@@ -33,6 +33,15 @@ func (c *Config) forgetDefaultNetworks() {
 	}
 }
 
+// defaultToSupervisorPort mends a server given as a bare host, which otherwise means the API's port.
+func (c *Config) defaultToSupervisorPort() {
+	const apiPort = ":6443"
+	host, defaulted := strings.CutSuffix(c.Server, apiPort)
+	if c.Attached() && defaulted && !strings.Contains(c.given["server"].Values[0].Text, apiPort) {
+		c.Server = fmt.Sprintf("%s:%d", host, attachedSupervisorPort)
+	}
+}
+
 func (c *Config) validateAttachment(refuse refuser) {
 	c.warnOfOtherMode()
 	if !c.Attached() {

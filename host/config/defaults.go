@@ -32,6 +32,7 @@ func (c *Config) fillDefaults() (err error) {
 		}
 	}
 	if c.Role == RoleAgent {
+		c.defaultToSupervisorPort()
 		return nil
 	}
 	dir := datadir.Dir(c.DataDir)

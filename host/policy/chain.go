@@ -80,6 +80,9 @@ func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
 	return c
 }
 
+// Loaded is closed once the chain can decide.
+func (c *Chain) Loaded() <-chan struct{} { return c.loaded }
+
 // Decide returns the first answer other than pass, and counts each module's.
 func (c *Chain) Decide(r *sdk.Request) Verdict {
 	return c.run(r, func(l *link, step Step) { l.tally.record(c.log, r, step) })

@@ -69,4 +69,5 @@ require (
 tool (
 	sigs.k8s.io/apiserver-network-proxy/cmd/agent
 	sigs.k8s.io/apiserver-network-proxy/cmd/server
+	sigs.k8s.io/apiserver-network-proxy/cmd/test-client
 )
