@@ -201,7 +201,8 @@ func (c *Client) start(ctx context.Context, ws *websocket.Conn, address string, 
 	case <-session.done:
 		return session.link.ended()
 	case <-ctx.Done():
-		session.link.end(ctx.Err())
+		// One that is being listed at this moment stays.
+		session.list.Do(func() { session.link.end(ctx.Err()) })
 		return ctx.Err()
 	}
 }

@@ -21,6 +21,7 @@ const (
 	frameMove                        // server: open a lane with this ticket
 	frameMoved                       // the sender's further data, and its end, come on the lane
 	frameStay                        // agent: no lane could be opened; words
+	frameAbort                       // the sender has given up: drop what is undelivered
 )
 
 type resultCode byte

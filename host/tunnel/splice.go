@@ -129,9 +129,14 @@ func (p *splice) check() {
 	if p.stalled += p.watchInterval(); !abandoned || sent+received != p.progress {
 		p.stalled, p.progress = 0, sent+received
 	}
-	giveUp := p.stalled >= p.stream.link.limits.linger || abandoned && p.toClient && p.collected
+	stuck, done := p.stalled >= p.stream.link.limits.linger, abandoned && p.toClient && p.collected
 	p.mu.Unlock()
-	if giveUp {
+	if stuck {
+		// Else each end would wait its own turn for the same target.
+		p.stream.sendControl(frameAbort, nil)
+		p.stream.abort()
+	}
+	if stuck || done {
 		p.stream.finish(false)
 	}
 }

@@ -16,8 +16,9 @@ import (
 var ErrCut = errors.New("the stream was cut")
 
 var (
-	errPeerGone = fmt.Errorf("%w: the far end closed it", ErrCut)
-	longAgo     = time.Unix(1, 0)
+	errPeerGone  = fmt.Errorf("%w: the far end closed it", ErrCut)
+	errAbandoned = errors.New("one end had gone and the other had stopped reading")
+	longAgo      = time.Unix(1, 0)
 )
 
 // Stream is one connection through a tunnel. One goroutine may read while
@@ -170,6 +171,14 @@ func (s *Stream) cut(cause error) {
 	if s.lane != nil {
 		s.lane.close()
 	}
+}
+
+// abort is cut, whatever has arrived.
+func (s *Stream) abort() {
+	s.mu.Lock()
+	s.gotFIN = false
+	s.mu.Unlock()
+	s.cut(errAbandoned)
 }
 
 func (s *Stream) isOver() bool {

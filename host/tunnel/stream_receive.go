@@ -57,6 +57,8 @@ func (s *Stream) handle(kind frameKind, payload []byte) error {
 		return s.link.role.steer(s, kind, payload)
 	case frameMove, frameStay:
 		return s.link.role.steer(s, kind, payload)
+	case frameAbort:
+		s.abort()
 	case frameResult:
 		return fmt.Errorf("%w: a second dial result", errProtocol)
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/postern-project/postern/integration/figures"
 	"github.com/postern-project/postern/integration/lab"
 )
 
@@ -30,36 +31,17 @@ func (t *table) judge(title, goal string, met bool) string {
 	return goal + " (**missed**)"
 }
 
-func (t *table) markdown() string {
-	var lines []string
-	for _, row := range t.rows {
-		lines = append(lines, "| "+strings.Join(row, " | ")+" |")
-	}
-	return strings.Join(slices.Insert(lines, 1, "|---|"+strings.Repeat("--:|", len(t.rows[0])-1)), "\n")
-}
-
 func (t *table) publish() error {
-	docs := filepath.Join(lab.Checkout(), "docs")
-	path, opening, closing := filepath.Join(docs, "performance.md"), "<!-- bench:"+t.name+" -->", "<!-- /bench -->"
-	page, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	before, rest, _ := strings.Cut(string(page), opening)
-	_, after, found := strings.Cut(rest, closing)
-	if !found {
-		return fmt.Errorf("%s lacks %s or the %s after it", path, opening, closing)
-	}
 	if t.chart != "" {
-		if err := os.WriteFile(filepath.Join(docs, t.name+".svg"), []byte(t.chart), 0o644); err != nil {
+		if err := os.WriteFile(filepath.Join(lab.Checkout(), "docs", t.name+".svg"), []byte(t.chart), 0o644); err != nil {
 			return err
 		}
 	}
-	return os.WriteFile(path, []byte(before+opening+"\n"+t.markdown()+"\n"+closing+after), 0o644)
+	return figures.Publish(t.name, t.rows)
 }
 
 // chart draws a small panel of bars for each figure: throughputs on the left, times on the right.
-func chart(figures []*figure) string {
+func chart(all []*figure) string {
 	const (
 		margin, panelWidth, panelHeight = 20, 430, 100
 		labelWidth, barWidth, barStep   = 92, 250, 21
@@ -67,7 +49,7 @@ func chart(figures []*figure) string {
 	colours := [contenders]string{"#0969da", "#8c959f", "#8c959f"}
 	var body strings.Builder
 	var rows [2]int
-	for _, f := range figures {
+	for _, f := range all {
 		column, hint := 1, "lower is better"
 		if f.moreIsBetter() {
 			column, hint = 0, "higher is better"

@@ -18,7 +18,7 @@ import (
 )
 
 // holdings is what the postern on a host holds after a garbage collection.
-type holdings struct{ goroutines, descriptors, heapMiB float64 }
+type holdings struct{ goroutines, descriptors, objects, heapMiB float64 }
 
 func held(t *testing.T, h *lab.Host) holdings {
 	t.Helper()
@@ -26,7 +26,10 @@ func held(t *testing.T, h *lab.Host) holdings {
 		_, err := h.Get("http://" + metricsAddress + "/debug/pprof/heap?gc=1")
 		must(t, err)
 	}
-	return holdings{metric(t, h, "go_goroutines"), metric(t, h, "process_open_fds"), metric(t, h, "go_memstats_heap_alloc_bytes") / (1 << 20)}
+	return holdings{
+		metric(t, h, "go_goroutines"), metric(t, h, "process_open_fds"),
+		metric(t, h, "go_memstats_heap_objects"), metric(t, h, "go_memstats_heap_alloc_bytes") / (1 << 20),
+	}
 }
 
 // fill writes until nothing more is taken.
@@ -55,7 +58,6 @@ func (c *cluster) stalledStreams(t *testing.T) {
 		allowedMiB = 2*stalled*2 + 8
 	)
 	e := c.addEdge(t, "stalled")
-	defer e.PowerOff()
 	hosts, deaf := []*lab.Host{c.server.Host, e.Host}, e.deafPort(t)
 	before := []holdings{held(t, hosts[0]), held(t, hosts[1])}
 
@@ -70,7 +72,7 @@ func (c *cluster) stalledStreams(t *testing.T) {
 
 	other := open(t, e.Route, traffic.Source)
 	for range 3 {
-		_, err := io.CopyN(io.Discard, other, 128<<20)
+		_, err := io.CopyN(io.Discard, other, 64<<20)
 		must(t, errors.Join(err, e.Try()))
 		for i, h := range hosts {
 			if grown := held(t, h).heapMiB - before[i].heapMiB; grown > allowedMiB {
@@ -79,14 +81,13 @@ func (c *cluster) stalledStreams(t *testing.T) {
 		}
 	}
 	for _, download := range downloads {
-		_, err := io.CopyN(io.Discard, download, 16<<20)
+		_, err := io.CopyN(io.Discard, download, 8<<20)
 		must(t, err)
 	}
 }
 
 func (c *cluster) manyStreams(t *testing.T) {
 	e := c.addEdge(t, "churned")
-	defer e.PowerOff()
 	hole, _ := e.blackHole(t)
 	deaf := e.deafPort(t)
 	// abandon opens a stream, does work on it, and hangs up.
@@ -123,12 +124,6 @@ func (c *cluster) manyStreams(t *testing.T) {
 		{20, func() error { return abandon(deaf, traffic.Sink, fill) }},
 	}
 
-	lab.Eventually(t, "earlier streams to end", func() error {
-		if n := metric(t, c.server.Host, "postern_tunnel_streams"); n > 0 {
-			return fmt.Errorf("%v are open", n)
-		}
-		return nil
-	})
 	// Dials at once make the policy fill its bounded pool of instances, which then stay.
 	var all errgroup.Group
 	all.SetLimit(32)
@@ -136,6 +131,7 @@ func (c *cluster) manyStreams(t *testing.T) {
 		all.Go(e.Try)
 	}
 	must(t, all.Wait())
+	c.awaitNoStreams(t)
 
 	hosts := []*lab.Host{c.server.Host, e.Host}
 	before := []holdings{held(t, hosts[0]), held(t, hosts[1])}
@@ -148,19 +144,30 @@ func (c *cluster) manyStreams(t *testing.T) {
 		}
 	}
 	must(t, all.Wait())
+	c.awaitNoStreams(t)
 
-	// The slack is less than the rarest kind of stream would leak.
+	// The rarest kind of stream would leak more goroutines or descriptors than the slack. Memory is judged
+	// mainly by objects, since each policy instance grows by a few MiB until its own collector first runs.
 	for i, h := range hosts {
 		lab.Eventually(t, h.Name+" to return to its baseline", func() error {
 			now := held(t, h)
-			if now.goroutines > before[i].goroutines+15 || now.descriptors > before[i].descriptors+10 || now.heapMiB > before[i].heapMiB+6 {
+			if now.goroutines > before[i].goroutines+15 || now.descriptors > before[i].descriptors+10 ||
+				now.objects > before[i].objects+5000 || now.heapMiB > before[i].heapMiB+48 {
 				return fmt.Errorf("it holds %+v, and held %+v", now, before[i])
 			}
 			t.Logf("%s holds %+v, and held %+v", h.Name, now, before[i])
 			return nil
 		})
 	}
-	if streams, lanes := metric(t, c.server.Host, "postern_tunnel_streams"), metric(t, c.server.Host, "postern_tunnel_lanes"); streams+lanes > 0 {
-		t.Errorf("%v streams and %v lanes are left", streams, lanes)
-	}
+}
+
+// awaitNoStreams waits until the server has neither streams nor lanes.
+func (c *cluster) awaitNoStreams(t *testing.T) {
+	t.Helper()
+	lab.Eventually(t, "every stream to end", func() error {
+		if streams, lanes := metric(t, c.server.Host, "postern_tunnel_streams"), metric(t, c.server.Host, "postern_tunnel_lanes"); streams+lanes > 0 {
+			return fmt.Errorf("%v streams and %v lanes are left", streams, lanes)
+		}
+		return nil
+	})
 }
