@@ -101,14 +101,17 @@ test-unit: ## Run the unit tests, with the race detector
 test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
 	go test -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
 
-.PHONY: bench bench-tunnel
+.PHONY: bench bench-tunnel bench-index
 .NOTPARALLEL: bench
 
-bench: bench-tunnel bench-policy ## Run every benchmark; docs/performance.md says how to read them
+bench: bench-tunnel bench-index bench-policy ## Run every benchmark; docs/performance.md says how to read them
 
 bench-tunnel: build $(KUBE) ## Measure the tunnel beside its peers and with 5,000 agents, and rewrite those tables; BENCHFLAGS=-h lists options
 	go build -o $(LAB_CACHE)/bench ./integration/bench
 	LAB_POSTERN=bin/postern $(LAB_CACHE)/bench -write $(BENCHFLAGS)
+
+bench-index: ## Measure the route index with 150,000 pods, and rewrite that table
+	go run ./integration/routing/bench -write
 
 $(LINT):
 	GOBIN="$$(realpath -m $(@D))" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

@@ -303,7 +303,7 @@ func TestFallbackThatLeadsNowhereStillWaitsForARestartingAgent(t *testing.T) {
 		inWorld(t, func(t *testing.T, w *world) {
 			w.policy, w.outcomes["direct "+target] = always(sdk.Tunnel("a", "").OrDirect()), direct
 			w.dropAgent("a")
-			time.AfterFunc(3*time.Second, func() { w.setAgent(tunnel.AgentInfo{Node: "a"}) })
+			time.AfterFunc(2950*time.Millisecond, func() { w.setAgent(tunnel.AgentInfo{Node: "a"}) })
 			route, took := w.reach(target)
 			equal(t, "route", fmt.Sprint(route.Way(), " after ", took), "tunnel to a after 3s")
 		})

@@ -1,16 +1,14 @@
-package routes
+//go:build linux
+
+package main
 
 import (
-	"context"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"net/netip"
-	goruntime "runtime"
 	"strconv"
 	"strings"
 	"sync/atomic"
-	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -22,66 +20,13 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/fake"
 	k8stesting "k8s.io/client-go/testing"
-
-	"github.com/postern-project/postern/host/controllers"
-	"github.com/postern-project/postern/sdk"
 )
 
 const (
 	podsPerNode    = 30
 	podsPerService = 15
 	churnPerSecond = 1000
-	heapBudget     = 256 << 20
 )
-
-// BenchmarkScale fills the index through the real informers, at a tenth of
-// Kubernetes' largest supported size and at all of it, and then looks up random
-// pods while others are replaced. Only the API server is a stand-in.
-func BenchmarkScale(b *testing.B) {
-	for _, nodes := range []int{500, 5000} {
-		b.Run(fmt.Sprintf("nodes=%d/pods=%d", nodes, nodes*podsPerNode), func(b *testing.B) {
-			c := &madeCluster{nodes: nodes}
-			before, began := liveHeap(), time.Now()
-			x := NewIndex(slog.New(slog.DiscardHandler), Networks{Cluster: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}})
-			runner, err := controllers.NewRunner(controllers.Params{Log: x.log, Client: c.client(), Controllers: []controllers.Controller{x.Controller()}})
-			if err != nil {
-				b.Fatal(err)
-			}
-			runner.Start()
-			b.Cleanup(func() { _ = runner.Stop(context.Background()) })
-			<-runner.Synced()
-			synced := time.Since(began)
-			if want := (Size{nodes, c.pods(), c.services(), c.services()}); x.Size() != want {
-				b.Fatalf("the index holds %v, want %v", x.Size(), want)
-			}
-
-			c.churning.Store(true)
-			random, found := rand.New(rand.NewPCG(1, 1)), 0
-			for b.Loop() {
-				if m := x.Lookup(netip.AddrPortFrom(podIP(random.IntN(c.pods())), 8443)); m.Kind == sdk.KindPod && m.Node != nil {
-					found++
-				}
-			}
-			replaced := float64(c.replaced.Load()) / b.Elapsed().Seconds()
-			heap := liveHeap() - before
-			if found < b.N*99/100 || heap > heapBudget {
-				b.Errorf("found %d of %d pods, in %d MiB of heap", found, b.N, heap>>20)
-			}
-			b.ReportMetric(float64(heap)/(1<<20), "heap-MiB")
-			b.ReportMetric(synced.Seconds(), "first-list-s")
-			b.ReportMetric(replaced, "pods-replaced/s")
-		})
-	}
-}
-
-func liveHeap() int64 {
-	// The second collection empties the pools.
-	goruntime.GC()
-	goruntime.GC()
-	var stats goruntime.MemStats
-	goruntime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
-}
 
 // madeCluster makes each object as it is sent, so the heap holds only what the informers keep.
 type madeCluster struct {
@@ -142,8 +87,10 @@ func stream[T any, P protobufObject[T]](count int, made func(int) P, then func(f
 			}
 		}
 		go func() {
-			for i := 0; i < count && send(watch.Added, made(i)); i++ {
-				continue
+			for i := range count {
+				if !send(watch.Added, made(i)) {
+					return
+				}
 			}
 			end := P(new(T))
 			end.SetResourceVersion("900000000")
@@ -183,8 +130,11 @@ func madeMeta(name string, service, i int) metav1.ObjectMeta {
 }
 
 func madeNode(i int) *corev1.Node {
-	n := apiNode(nodeName(i), fmt.Sprintf("InternalIP=172.16.%d.%d", i>>8, i&255), "Hostname="+nodeName(i), fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255))
-	n.ObjectMeta = madeMeta(nodeName(i), i, i)
+	n := &corev1.Node{ObjectMeta: madeMeta(nodeName(i), i, i), Spec: corev1.NodeSpec{PodCIDRs: []string{fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255)}}}
+	n.Status.Addresses = []corev1.NodeAddress{
+		{Type: corev1.NodeInternalIP, Address: fmt.Sprintf("172.16.%d.%d", i>>8, i&255)},
+		{Type: corev1.NodeHostName, Address: nodeName(i)},
+	}
 	n.Namespace = ""
 	for _, kind := range []corev1.NodeConditionType{corev1.NodeReady, corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure} {
 		n.Status.Conditions = append(n.Status.Conditions, corev1.NodeCondition{Type: kind, Status: corev1.ConditionTrue, Reason: "KubeletHasSufficientMemory", Message: "kubelet has sufficient memory available"})
