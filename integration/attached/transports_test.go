@@ -3,11 +3,14 @@
 package attached_test
 
 import (
+	"bytes"
+	"crypto/rand"
 	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -77,6 +80,13 @@ func TestStockAPIServerUsesEachTransport(t *testing.T) {
 	edge, web := s.node(t, "edge")
 	_, orphan := s.node(t, "orphan")
 	s.addWebhook(t, edge, "", "configmaps")
+	// Enough for the stream to move to a connection of its own, which is admitted anew.
+	bulk := make([]byte, 16<<20)
+	_, _ = rand.Read(bulk)
+	edge.Serve(t, net.JoinHostPort(web.Status.PodIP, "8081"), http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/octet-stream")
+		_, _ = w.Write(bulk)
+	}))
 
 	s.host.WriteFile(t, "/etc/postern/config.yaml", read(t, shipped("attached-server.yaml")))
 	s.host.WriteFile(t, "/etc/postern/kubeconfig.yaml", read(t, s.forServer))
@@ -100,6 +110,10 @@ func TestStockAPIServerUsesEachTransport(t *testing.T) {
 			log := postern.Log().FromNow()
 			s.WaitKubectl(t, web.Name, "get", "--raw", "/api/v1/namespaces/default/pods/web-edge:8080/proxy/")
 			log.Wait(t, "dialing "+webOf(web)+" via Session to edge")
+			got, err := s.Client(t).CoreV1().Pods("default").ProxyGet("http", web.Name, "8081", "/", nil).DoRaw(t.Context())
+			if err != nil || !bytes.Equal(got, bulk) {
+				t.Errorf("%d of %d bytes arrived, error %v", len(got), len(bulk), err)
+			}
 			s.awaitWebhook(t)
 			log.Wait(t, ":8443 via Session to edge")
 			if open := s.host.Postern(t, "connections", "-o", "json").OK(t); !strings.Contains(open, `"`+transport.client) {
@@ -108,6 +122,14 @@ func TestStockAPIServerUsesEachTransport(t *testing.T) {
 			s.Kubectl(t, "get", "--raw", "/api/v1/namespaces/default/pods/"+orphan.Name+":8080/proxy/").Fails(t, "502", "no agent is connected for node orphan")
 		})
 	}
+
+	t.Run("bulk streams got connections of their own", func(t *testing.T) {
+		metrics, err := s.host.Get("http://127.0.0.1:9654/metrics")
+		must(t, err)
+		if !regexp.MustCompile(`postern_tunnel_moves_total{result="moved"} [1-9]`).MatchString(metrics) {
+			t.Errorf("none moved:\n%s", metrics)
+		}
+	})
 
 	t.Run("Konnectivity's test-client", func(t *testing.T) {
 		run := func(mode string, pod *corev1.Pod, way ...string) lab.Result {
@@ -134,6 +156,21 @@ func TestStockAPIServerUsesEachTransport(t *testing.T) {
 		admin := s.client(t, "admin", "system:masters")
 		run("http-connect", web, tcp(admin.CertFile, admin.KeyFile)...).Fails(t)
 		postern.WaitLog(t, "refused a TLS client")
+	})
+
+	t.Run("a trial needs only kubeconfigs that the cluster has", func(t *testing.T) {
+		trial := startServer(t, s.lab.Host(t, "trial"), "--kubeconfig="+s.Kubeconfig, "--lease-namespace=fresh").await(t)
+		kubelet := s.kubeconfig(t, "system:node:edge", "system:nodes")
+		agent := s.startAgent(t, edge, trial.Host.IP.String(), "--kubeconfig="+kubelet, "--token-file="+trial.file("agent-token"))
+		agent.WaitReady(t)
+		agent.WaitLog(t, "Tunnel authorizer adding Pod IP "+web.Status.PodIP+"/")
+		trial.Host.Postern(t, "explain", "pod/default/web-edge:8080", "--dial").OK(t)
+		s.WaitKubectl(t, "trial-", "-n", "fresh", "get", "leases")
+		trial.Host.Postern(t, "token", "create").Fails(t, "attached server")
+		if code := trial.Stop(t); code != 0 {
+			t.Errorf("the server ended with status %d", code)
+		}
+		must(t, lacks(s.Kubectl(t, "-n", "fresh", "get", "leases").OK(t), "trial-"))
 	})
 
 	t.Run("the shipped roles suffice, and no Node is written", func(t *testing.T) {

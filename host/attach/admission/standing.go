@@ -41,19 +41,19 @@ func (g *Gate) connected(node string) bool {
 }
 
 // seat gives a node to a credential that is bound to it rather than to the join token.
+// A standing counts without a session, or the token could slip in while an agent reconnects.
 func (g *Gate) seat(node string, next standing, record bool) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	old := g.standings[node]
-	held := old != nil && g.connected(node)
 	switch {
-	case held && old.proof != byJoinToken && next.proof == byJoinToken:
-		return fmt.Errorf("node %s has an agent that proved it by %s, which the join token cannot displace; stop that one first, or set another node-name", node, old.proof)
+	case old != nil && old.proof != byJoinToken && next.proof == byJoinToken:
+		return fmt.Errorf("node %s has an agent that proved it by %s, which the join token cannot displace; stop that one and wait 20 s, or set another node-name", node, old.proof)
 	case !record:
 		return nil
 	case old == nil && next.proof == byJoinToken && len(g.standings) >= join.MaxNodes:
 		return fmt.Errorf("this server is at its limit of %d nodes; %w", join.MaxNodes, tunnel.ErrTryLater)
-	case held && old.proof == byJoinToken && next.proof != byJoinToken:
+	case old != nil && old.proof == byJoinToken && next.proof != byJoinToken:
 		g.sessions.Evict(node, "another agent has proved the node by "+string(next.proof))
 	}
 	g.standings[node] = &next

@@ -50,7 +50,13 @@ func TestABoundCredentialOutranksTheJoinToken(t *testing.T) {
 	if open(byJoinToken) == nil {
 		t.Error("the join token displaced a certificate")
 	}
-	if delete(live, "edge"); open(byJoinToken) != nil {
+	if delete(live, "edge"); open(byJoinToken) == nil {
+		t.Error("the join token slipped in while the agent reconnected")
+	}
+	for range patientSweeps + 1 {
+		g.sweep()
+	}
+	if open(byJoinToken) != nil {
 		t.Error("the node stays closed after its agent has left")
 	}
 }
