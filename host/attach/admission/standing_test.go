@@ -44,8 +44,10 @@ func TestABoundCredentialOutranksTheJoinToken(t *testing.T) {
 		live["edge"] = live["edge"] || err == nil
 		return err
 	}
-	if open(byJoinToken) != nil || open(byJoinToken) != nil || open(byCertificate) != nil {
-		t.Fatal("a free node, or one held by the join token, was refused")
+	for _, by := range []proof{byJoinToken, byJoinToken, byCertificate} {
+		if err := open(by); err != nil {
+			t.Fatalf("a free node, or one held by the join token, was refused: %v", err)
+		}
 	}
 	if open(byJoinToken) == nil {
 		t.Error("the join token displaced a certificate")
