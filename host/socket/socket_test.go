@@ -34,13 +34,13 @@ func TestBorrowReadsLikeReadOnBareAndWrappedSockets(t *testing.T) {
 	} {
 		near, far := pair(t)
 		near, pool := wrap(near), NewPool(4)
-		near.SetReadDeadline(time.Now().Add(time.Millisecond))
+		_ = near.SetReadDeadline(time.Now().Add(time.Millisecond))
 		if _, err := near.Borrow(pool); !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("at the deadline: %v", err)
 		}
-		near.SetReadDeadline(time.Time{})
-		io.WriteString(far, "abcdef")
-		far.CloseWrite()
+		_ = near.SetReadDeadline(time.Time{})
+		_, _ = io.WriteString(far, "abcdef")
+		_ = far.CloseWrite()
 		for _, want := range []string{"abcd", "ef"} {
 			buf, err := near.Borrow(pool)
 			if err != nil || string(buf.Bytes) != want {
@@ -60,7 +60,7 @@ func TestTryWriteStopsWhereTheKernelDoes(t *testing.T) {
 	for n := 1; n > 0; total += int64(n) {
 		n = near.TryWrite(make([]byte, 10_000))
 	}
-	near.CloseWrite()
+	_ = near.CloseWrite()
 	if got, err := io.Copy(io.Discard, far); got != total || total == 0 || err != nil {
 		t.Errorf("wrote %d, read %d, %v", total, got, err)
 	}
@@ -68,7 +68,7 @@ func TestTryWriteStopsWhereTheKernelDoes(t *testing.T) {
 
 func TestHalfCloseIsNoHangUp(t *testing.T) {
 	near, far := pair(t)
-	if far.CloseWrite(); near.HungUp() {
+	if _ = far.CloseWrite(); near.HungUp() {
 		t.Error("hung up after a half-close")
 	}
 	if far.Close(); !near.HungUp() {

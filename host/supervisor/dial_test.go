@@ -31,8 +31,8 @@ func TestDialGoesThroughTheProxyAndKeepsItsPasswordOutOfErrors(t *testing.T) {
 		}
 		c, _, _ := http.NewResponseController(w).Hijack()
 		defer c.Close()
-		io.WriteString(c, "HTTP/1.1 200 OK\r\n\r\n")
-		io.CopyN(c, c, 2)
+		_, _ = io.WriteString(c, "HTTP/1.1 200 OK\r\n\r\n")
+		_, _ = io.CopyN(c, c, 2)
 	}))
 	defer proxy.Close()
 	address := proxy.Listener.Addr().String()
@@ -43,7 +43,7 @@ func TestDialGoesThroughTheProxyAndKeepsItsPasswordOutOfErrors(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer c.Close()
-	io.WriteString(c, "hi")
+	_, _ = io.WriteString(c, "hi")
 	if got, _ := io.ReadAll(c); string(got) != "hi" {
 		t.Errorf("read %q", got)
 	}

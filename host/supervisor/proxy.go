@@ -62,7 +62,7 @@ func askProxy(c net.Conn, user *url.Userinfo, hostport string) error {
 	}
 	// A TLS server never speaks first, so the buffer swallows nothing. The body
 	// is the connection itself, and is left open.
-	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(c, maxHeaderBytes)), request) //nolint:bodyclose
+	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(c, maxHeaderBytes)), request)
 	if err != nil {
 		return err
 	}

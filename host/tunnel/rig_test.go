@@ -1,6 +1,7 @@
 package tunnel_test
 
 import (
+	"errors"
 	"io"
 	"log/slog"
 	"math/rand/v2"
@@ -154,15 +155,15 @@ func target(t testing.TB, handle func(*net.TCPConn)) string {
 // plain hides a socket's fast paths from io.Copy, whose pipes would count as leaked descriptors.
 type plain struct{ io.ReadWriter }
 
-func echo(c *net.TCPConn) { io.Copy(plain{c}, plain{c}) }
+func echo(c *net.TCPConn) { _, _ = io.Copy(plain{c}, plain{c}) }
 
-func endless(c *net.TCPConn) { io.Copy(c, noise(0)) }
+func endless(c *net.TCPConn) { _, _ = io.Copy(c, noise(0)) }
 
 func noise(seed byte) io.Reader { return rand.NewChaCha8([32]byte{seed}) }
 
 func noiseBytes(seed byte, n int) []byte {
 	data := make([]byte, n)
-	io.ReadFull(noise(seed), data)
+	_, _ = io.ReadFull(noise(seed), data)
 	return data
 }
 
@@ -227,8 +228,8 @@ func (l *relayed) copy(dst, src *net.TCPConn) {
 		case l.muted.Load() && err != nil:
 			return
 		case l.muted.Load():
-		case err == io.EOF:
-			dst.CloseWrite()
+		case errors.Is(err, io.EOF):
+			_ = dst.CloseWrite()
 			return
 		case err != nil:
 			l.cut()

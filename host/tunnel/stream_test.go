@@ -158,7 +158,7 @@ func TestClientHalfClosesWhileTheStreamMoves(t *testing.T) {
 			n, _ := io.Copy(io.Discard, plain{c})
 			counted <- n
 			<-answer
-			c.Write(want)
+			_, _ = c.Write(want)
 		}))
 		var sent int64
 		for !isClosed(asked) {
@@ -186,9 +186,9 @@ func TestTargetHalfClosesWhileTheStreamMoves(t *testing.T) {
 		got, want := make(chan []byte, 1), noiseBytes(4, 3<<20)
 		c, s := open(r, target(t, func(c *net.TCPConn) {
 			for !isClosed(asked) {
-				c.Write(make([]byte, 64<<10))
+				_, _ = c.Write(make([]byte, 64<<10))
 			}
-			c.CloseWrite()
+			_ = c.CloseWrite()
 			data, _ := io.ReadAll(c)
 			got <- data
 		}))
@@ -257,9 +257,9 @@ func TestCutIsNeverTakenForTheEnd(t *testing.T) {
 func TestTargetsResetFollowsItsLastWords(t *testing.T) {
 	r, heard := newRig(t, tunnel.Limits{}), make(chan struct{})
 	s := r.dial(t, target(t, func(c *net.TCPConn) {
-		c.Write([]byte("too large"))
+		_, _ = c.Write([]byte("too large"))
 		<-heard
-		c.SetLinger(0)
+		_ = c.SetLinger(0)
 	}))
 	eventually(t, "the words arrive", func() bool { return s.Buffered() > 0 })
 	close(heard)
@@ -273,8 +273,8 @@ func TestSlowReaderGetsAllThatAFinishedTargetSent(t *testing.T) {
 	eachAPI(t, func(t *testing.T, open opener) {
 		r, want := newRig(t, tunnel.Limits{Linger: 20 * time.Millisecond}), noiseBytes(5, 2<<20)
 		c, _ := open(r, target(t, func(c *net.TCPConn) {
-			io.Copy(io.Discard, plain{c})
-			c.Write(want)
+			_, _ = io.Copy(io.Discard, plain{c})
+			_, _ = c.Write(want)
 		}))
 		must(t, c.CloseWrite())
 		var got bytes.Buffer
@@ -297,7 +297,7 @@ func TestStalledStreamsHoldLittleAndHoldUpNoOther(t *testing.T) {
 	_, err := io.CopyN(io.Discard, download, 4<<20)
 	must(t, err)
 	upload := r.dial(t, target(t, func(*net.TCPConn) { <-t.Context().Done() }))
-	go io.Copy(upload, noise(0))
+	go func() { _, _ = io.Copy(upload, noise(0)) }()
 
 	must(t, echoWhole(r.dial(t, target(t, echo)), noiseBytes(1, 8<<20), 1))
 	if n := download.Buffered(); n == 0 || n > tunnel.MaxWindow {
@@ -311,7 +311,7 @@ func TestAbandonedStreamEndsThoughItsTargetNeitherReadsNorCloses(t *testing.T) {
 	idle, _ := r.splice(t, deaf)
 	blocked, _ := r.splice(t, deaf)
 	for err := error(nil); err == nil; {
-		blocked.SetWriteDeadline(time.Now().Add(300 * time.Millisecond))
+		_ = blocked.SetWriteDeadline(time.Now().Add(300 * time.Millisecond))
 		_, err = blocked.Write(make([]byte, 256<<10))
 	}
 	idle.Close()
@@ -322,13 +322,13 @@ func TestAbandonedStreamEndsThoughItsTargetNeitherReadsNorCloses(t *testing.T) {
 func TestSpliceWorksOnAnyConnection(t *testing.T) {
 	r, want := newRig(t, tunnel.Limits{}), noiseBytes(6, 2<<20)
 	near, far := net.Pipe()
-	s := r.dial(t, target(t, func(c *net.TCPConn) { io.CopyN(plain{c}, plain{c}, int64(len(want))) }))
+	s := r.dial(t, target(t, func(c *net.TCPConn) { _, _ = io.CopyN(plain{c}, plain{c}, int64(len(want))) }))
 	counts := make(chan [2]int64)
 	go func() {
 		up, down := tunnel.Splice(far, s)
 		counts <- [2]int64{up, down}
 	}()
-	go near.Write(want)
+	go func() { _, _ = near.Write(want) }()
 	if got, err := io.ReadAll(near); err != nil || !bytes.Equal(got, want) {
 		t.Errorf("read %d of %d bytes, %v", len(got), len(want), err)
 	}

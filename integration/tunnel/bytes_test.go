@@ -42,7 +42,7 @@ func echoUntil(conn *net.UnixConn, seed byte, piece int, done func(sent int64) b
 		if errors.Is(err, io.EOF) {
 			break
 		}
-		if noise.Read(want[:n]); err != nil || !bytes.Equal(got[:n], want[:n]) {
+		if _, _ = noise.Read(want[:n]); err != nil || !bytes.Equal(got[:n], want[:n]) {
 			return fmt.Errorf("the echo differs after byte %d; error: %w", received, err)
 		}
 		received += int64(n)
@@ -109,10 +109,10 @@ func (c *cluster) httpProxy(t *testing.T) {
 		defer far.Close()
 		near, _, _ := http.NewResponseController(w).Hijack()
 		defer near.Close()
-		io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
+		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
 		go func() {
-			io.Copy(far, near)
-			far.(*net.TCPConn).CloseWrite()
+			_, _ = io.Copy(far, near)
+			_ = far.(*net.TCPConn).CloseWrite()
 		}()
 		if n, _ := io.Copy(near, far); n > 1<<20 {
 			bulky.Add(1)

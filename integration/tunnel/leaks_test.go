@@ -35,7 +35,7 @@ func held(t *testing.T, h *lab.Host) holdings {
 // fill writes until nothing more is taken.
 func fill(conn net.Conn) error {
 	for block := make([]byte, traffic.BlockSize); ; {
-		conn.SetWriteDeadline(time.Now().Add(500 * time.Millisecond))
+		_ = conn.SetWriteDeadline(time.Now().Add(500 * time.Millisecond))
 		if _, err := conn.Write(block); errors.Is(err, os.ErrDeadlineExceeded) {
 			return nil
 		} else if err != nil {
