@@ -3,7 +3,6 @@
 package policy
 
 import (
-	"bufio"
 	"fmt"
 	"io"
 	"net"
@@ -50,28 +49,8 @@ func TestServerWithFaultyPoliciesAtStart(t *testing.T) {
 
 const siteLabel = "node-restriction.kubernetes.io/site"
 
-// source returns the address from which the device sees a connection come.
-func source(route traffic.Route) (string, error) {
-	conn, err := route.Ask()
-	if err != nil {
-		return "", err
-	}
-	defer conn.Close()
-	if err := traffic.Answer(conn); err != nil {
-		return "", err
-	}
-	if _, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"); err != nil {
-		return "", err
-	}
-	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	return response.Header.Get("Source"), nil
-}
-
 func siteIsReached(t *testing.T, c *cluster) {
+	// It answers with the address that it was dialled from.
 	device := c.lab.Host(t, "device")
 	for _, ip := range []string{"192.168.50.7", "192.168.51.7"} {
 		device.AddAddress(t, ip)
@@ -79,7 +58,7 @@ func siteIsReached(t *testing.T, c *cluster) {
 	for _, port := range []string{":80", ":81"} {
 		device.Serve(t, port, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			ip, _, _ := net.SplitHostPort(r.RemoteAddr)
-			w.Header().Set("Source", ip)
+			_, _ = io.WriteString(w, ip)
 		}))
 	}
 	join := func(name, site string, args ...string) *lab.Agent {
@@ -107,7 +86,7 @@ func siteIsReached(t *testing.T, c *cluster) {
 	first, second := join("first", "lab", allow), join("second", "lab", allow)
 	seen := map[string]bool{}
 	lab.Eventually(t, "both gateways to be used", func() error {
-		ip, err := source(camera)
+		ip, err := camera.Get()
 		if seen[ip] = true; err != nil || !seen[first.Host.IP.String()] || !seen[second.Host.IP.String()] {
 			return fmt.Errorf("saw %v (%v)", seen, err) //nolint:errorlint // it may be nil
 		}
@@ -121,14 +100,14 @@ func siteIsReached(t *testing.T, c *cluster) {
 
 	first.Stop(t)
 	for _, route := range []traffic.Route{camera, camera, camera, c.to("camera.lab.example:80")} {
-		if ip, err := source(route); err != nil || ip != second.Host.IP.String() {
+		if ip, err := route.Get(); err != nil || ip != second.Host.IP.String() {
 			t.Errorf("%s was dialled from %q: %v", route.Target, ip, err)
 		}
 	}
 
 	c.Host.AddRoute(t, "192.168.50.0/24", device)
 	c.configure(t, settings+"          selector: "+siteLabel+"=nowhere\n          fallback: true\n")
-	if ip, err := source(camera); err != nil || ip != c.Host.IP.String() {
+	if ip, err := camera.Get(); err != nil || ip != c.Host.IP.String() {
 		t.Errorf("the fallback dialled from %q: %v", ip, err)
 	}
 }

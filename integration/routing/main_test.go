@@ -5,10 +5,8 @@
 package routing_test
 
 import (
-	"bufio"
 	"encoding/json"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -104,24 +102,7 @@ func (c cluster) setStatus(t *testing.T, pod *corev1.Pod) {
 
 // fetch gets a page through the egress socket.
 func (c cluster) fetch(target string) (string, error) {
-	conn, err := traffic.Route{Socket: c.EgressSocket(), Target: target}.Ask()
-	if err != nil {
-		return "", err
-	}
-	defer conn.Close()
-	if err := traffic.Answer(conn); err != nil {
-		return "", err
-	}
-	if _, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"); err != nil {
-		return "", err
-	}
-	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	page, err := io.ReadAll(response.Body)
-	return strings.TrimSpace(string(page)), err
+	return traffic.Route{Socket: c.EgressSocket(), Target: target}.Get()
 }
 
 // expect checks that a fetch gives a page, or a failure, with each of the parts.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 )
 
@@ -91,4 +92,26 @@ func Ping(c io.ReadWriter, message []byte) error {
 		return fmt.Errorf("sent %q and got back %q", message, got)
 	}
 	return nil
+}
+
+// Get fetches the page at / from a web server, without the white space around it.
+func (r Route) Get() (string, error) {
+	conn, err := r.Ask()
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	if err := Answer(conn); err != nil {
+		return "", err
+	}
+	if _, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"); err != nil {
+		return "", err
+	}
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	page, err := io.ReadAll(response.Body)
+	return strings.TrimSpace(string(page)), err
 }
