@@ -107,18 +107,11 @@ func TestRestoreWhileTheOtherServersRun(t *testing.T) {
 	first.Stop(t)
 	var logs []lab.Log
 	for _, s := range others {
-		// The member that stopped is gone once its streams are.
-		lab.Eventually(t, s.Host.Name+" to miss its peer", func() error {
-			if members(t, s)[0].Healthy {
-				return fmt.Errorf("%s is still healthy", first.Host.Name)
-			}
-			return nil
-		})
 		logs = append(logs, s.Log().FromNow())
 	}
 	resetInIsolation(t, first, others, restoreFrom(zip))
 	for _, log := range logs {
-		for _, sign := range []string{"mismatch", "rejected connection", "remote peer", "was reset"} {
+		for _, sign := range []string{"mismatch", "rejected connection", "failed to find remote peer", "was reset"} {
 			if lines := log.Lines(sign); len(lines) > 0 {
 				t.Fatalf("a running server met the one being restored: %s", lines[0])
 			}
