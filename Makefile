@@ -116,9 +116,14 @@ bench-index: ## Measure the route index with 150,000 pods, and rewrite that tabl
 $(LINT):
 	GOBIN="$$(realpath -m $(@D))" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
-lint: $(LINT) ## Check formatting, go.mod and the linters' findings
-	go mod tidy -diff
-	$(LINT) run ./...
+LINTED ?= . integration/bench/peers cmd/kube
+
+lint: $(LINT) ## Run gofmt, go vet and golangci-lint on every module; LINTED=. spares compiling Kubernetes
+	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l cmd host integration modules plugins sdk) && \
+		[ -z "$$unformatted" ] || { echo "Run gofmt on: $$unformatted"; exit 1; }
+	for module in $(LINTED); do \
+		(cd $$module && go mod tidy -diff && go vet ./... && $(abspath $(LINT)) run ./...) || exit; done
+	GOOS=wasip1 GOARCH=wasm go vet ./sdk/... ./modules/... ./plugins/...
 
 check-darwin:
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/postern

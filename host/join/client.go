@@ -54,7 +54,7 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 	config := &tls.Config{
 		MinVersion: tls.VersionTLS13,
 		// The check is below: it is for ServerName, while SNI keeps the host that a load balancer may route on.
-		InsecureSkipVerify: true, //nolint:gosec
+		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if _, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: ServerName}); err != nil {
 				return fmt.Errorf("%w: %w", ErrUntrusted, err)
@@ -97,7 +97,7 @@ func fetchCA(ctx context.Context, address string, t token.Token) ([]byte, error)
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	// Nothing that comes over this connection is believed until the token has vouched for it.
-	conn, err := supervisor.Dial(ctx, address, &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true}) //nolint:gosec
+	conn, err := supervisor.Dial(ctx, address, &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true})
 	if err != nil {
 		return nil, err
 	}

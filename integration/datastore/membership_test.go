@@ -73,7 +73,7 @@ func TestServersJoinAndLeave(t *testing.T) {
 		ask := func(port uint16, certificate ...tls.Certificate) error {
 			client := near.HTTPClient()
 			client.Transport.(*http.Transport).TLSClientConfig = &tls.Config{
-				InsecureSkipVerify: true, //nolint:gosec // the test is of what the server accepts
+				InsecureSkipVerify: true, // the test is of what the server accepts
 				NextProtos:         []string{"h2", "http/1.1"},
 				// Offer it even though the server asks for another authority's.
 				GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {

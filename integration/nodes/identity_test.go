@@ -56,7 +56,7 @@ func hasAnnotations(want map[string]string) func(*corev1.Node) error {
 func kubeletClient(h *lab.Host) *http.Client {
 	return &http.Client{Transport: &http.Transport{
 		DialContext: h.DialContext, DisableKeepAlives: true,
-		TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, //nolint:gosec // the test reads the certificate itself
+		TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, // the test reads the certificate itself
 	}}
 }
 

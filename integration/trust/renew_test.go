@@ -52,7 +52,7 @@ func served(t *testing.T, server *lab.Server, protocol string) *x509.Certificate
 		t.Fatal(err)
 	}
 	defer raw.Close()
-	conn := tls.Client(raw, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{protocol, "http/1.1"}}) //nolint:gosec // it only looks
+	conn := tls.Client(raw, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{protocol, "http/1.1"}}) // it only looks
 	if err := conn.HandshakeContext(t.Context()); err != nil {
 		t.Fatal(err)
 	}

@@ -43,7 +43,7 @@ func New(t testing.TB, name string, args ...string) *Server {
 	if err := os.WriteFile(empty, nil, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	ip := fmt.Sprintf("127.%d.%d.%d", 1+rand.IntN(250), rand.IntN(250), 1+rand.IntN(250)) //nolint:gosec // it only keeps tests apart
+	ip := fmt.Sprintf("127.%d.%d.%d", 1+rand.IntN(250), rand.IntN(250), 1+rand.IntN(250)) // it only keeps tests apart
 	s := &Server{Dir: datadir.Dir(dir), Log: logging.New(t.Output(), "text", false).With("server", name), Args: slices.Concat([]string{
 		"--config=" + empty, "--data-dir=" + dir, "--node-name=" + name, "--node-ip=" + ip, "--token=" + Token, "--disable-agent",
 		"--etcd-arg=listen-client-urls=https://" + ip + ":2379", "--etcd-arg=listen-peer-urls=https://" + ip + ":2380", "--etcd-arg=listen-metrics-urls=",
