@@ -55,9 +55,9 @@ type expect struct {
 
 type request struct {
 	Host          string  `yaml:"host"`
-	AskedPort     uint16  `yaml:"asked-port"`
+	AskedPort     port    `yaml:"asked-port"`
 	IP            string  `yaml:"ip"`
-	Port          uint16  `yaml:"port"`
+	Port          port    `yaml:"port"`
 	Kind          string  `yaml:"kind"`
 	InClusterCIDR bool    `yaml:"in-cluster-cidr"`
 	CIDRNode      node    `yaml:"cidr-node"`
@@ -199,7 +199,7 @@ func (e expect) decision() (sdk.Decision, error) {
 // facts fills in what the host would never leave out.
 func (r *request) facts() (sdk.Request, error) {
 	out := sdk.Request{
-		Host: cmp.Or(r.Host, r.IP), AskedPort: cmp.Or(r.AskedPort, r.Port), Port: r.Port,
+		Host: cmp.Or(r.Host, r.IP), AskedPort: uint16(cmp.Or(r.AskedPort, r.Port)), Port: uint16(r.Port),
 		InClusterCIDR: r.InClusterCIDR, CIDRNode: r.CIDRNode.facts(), Node: r.Node.facts(),
 		Pod: sdk.Pod{
 			Namespace: r.Pod.Namespace, Name: r.Pod.Name, Labels: sdk.NewLabels(r.Pod.Labels),
@@ -244,7 +244,7 @@ func oneOf[T sdk.Action | sdk.Kind | sdk.Mode](key, text string, values ...T) (T
 	for i, v := range values {
 		names[i] = fmt.Sprint(v)
 	}
-	i := slices.Index(names, text)
+	i := slices.Index(names, strings.ToLower(text))
 	if i < 0 {
 		return values[0], fmt.Errorf("%s: %q is not one of %s", key, text, strings.Join(names, ", "))
 	}

@@ -17,10 +17,10 @@ settings: {b: 1, a: [x]}
 cases:
   - request:
       host: 10.43.0.9
-      asked-port: 443
+      asked-port: "443"
       ip: "::ffff:10.42.1.7"
       port: 8443
-      kind: pod
+      kind: Pod
       in-cluster-cidr: true
       cidr-node: {name: a, local: true}
       node: {name: b, labels: {version: 1.10}, connected: true, takes-pod-traffic: true}
@@ -67,6 +67,7 @@ var mistakes = map[string]string{
 	"cases:\n- {request: {host: 'web:1', port: 1}, expect: {action: deny}}":           "give the port under port",
 	"cases:\n- {request: {host: a, port: 1, pod: {name: a}}, expect: {action: deny}}": "needs a kind",
 	"cases:\n- {expect: {action: deny, refusal: a}}":                                  "expects nothing else",
+	"cases:\n  - name:\u00a0a\n    request: {}":                                       "c.yaml:2: holds a no-break space",
 	"cases:\n- &a {request: *a}":                                                      "c.yaml:2:",
 }
 

@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -29,12 +30,22 @@ func decode[T any](path string, at *yaml.Node) (T, error) {
 	return value, fmt.Errorf("%s:%d: %w", path, at.Line, err)
 }
 
+// port reads the same with quotes and without, and never as octal.
+type port uint16
+
+func (p *port) UnmarshalYAML(at *yaml.Node) error {
+	number, err := strconv.ParseUint(at.Value, 10, 16)
+	if err != nil {
+		return &yaml.TypeError{Errors: []string{fmt.Sprintf("line %d: expected a port from 1 to 65535", at.Line)}}
+	}
+	*p = port(number)
+	return nil
+}
+
 func expected(goType string) string {
 	switch goType {
 	case "":
 		return ""
-	case "uint16":
-		return "expected a port from 1 to 65535, without quotes"
 	case "bool":
 		return "expected true or false"
 	case "string":
