@@ -120,6 +120,10 @@ func (m *member) run(ctx context.Context) error {
 	ctx, cancel := m.engine.within(ctx)
 	defer cancel()
 	err = m.engine.awaitReady(ctx, func() error {
+		// A learner that has received nothing yet knows no peer that could tell it of its eviction.
+		if m.state.Joining && m.confirmRemoval(ctx) {
+			return errRemoved
+		}
 		if m.state.Joining {
 			m.log.Warn("Waiting for the cluster's data; the other servers must be able to reach this one", "url", m.peerURL())
 		} else {
