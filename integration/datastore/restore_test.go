@@ -139,8 +139,9 @@ func TestRestoreWhileTheOtherServersRun(t *testing.T) {
 		s.Kubectl(t, "get", "pod", "other").Fails(t, "NotFound")
 	}
 	lab.Eventually(t, "the container of the pod that is gone to stop", func() error {
-		if sleepers := edge.Processes(t, "sleep"); len(sleepers) != 2 {
-			return fmt.Errorf("%d pods sleep on the agent, want before and after", len(sleepers))
+		lines := edge.Run(t, "sh", "-c", "cat /proc/[0-9]*/cmdline").Stdout
+		if sleepers := strings.Count(lines, "sleep\x0086400\x00"); sleepers != 2 {
+			return fmt.Errorf("%d pods sleep on the agent, want before and after", sleepers)
 		}
 		return nil
 	})
