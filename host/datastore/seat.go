@@ -32,6 +32,8 @@ func NewSeat(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*Seat, erro
 	}
 	// Not even loopback is open, where an API server left over from a crash would connect and write.
 	ec.ListenPeerUrls, ec.ListenClientUrls, ec.ListenClientHttpUrls, ec.ListenMetricsUrls = nil, nil, nil, nil
+	// With no peer to wait for, a long election time-out would only be most of a restore.
+	ec.TickMs, ec.ElectionMs = 10, 100
 	// Data over the size limit is dealt with by the next start.
 	ec.QuotaBackendBytes = -1
 	return &Seat{config: ec, log: log}, nil
