@@ -19,10 +19,11 @@ const (
 
 // crowd is what a number of idle agents cost one server.
 type crowd struct {
-	agents     int
-	kibEach    float64
-	cpuPercent float64
-	back       time.Duration
+	agents      int
+	kibEach     float64
+	residentMiB float64
+	cpuPercent  float64
+	back        time.Duration
 }
 
 func connectAgents(t lab.T, o options) []table {
@@ -34,9 +35,10 @@ func connectAgents(t lab.T, o options) []table {
 	result.rows = [][]string{
 		{"Connected agents", fmt.Sprint(tenth.agents), fmt.Sprint(full.agents), "Target"},
 		{
-			"Server's resident memory for each, KiB", fmt.Sprintf("%.0f", tenth.kibEach), fmt.Sprintf("%.0f", full.kibEach),
+			"Server's heap and stacks for each, KiB", fmt.Sprintf("%.0f", tenth.kibEach), fmt.Sprintf("%.0f", full.kibEach),
 			result.judge("memory for each agent", fmt.Sprint("≤ ", maxKiBPerAgent), max(tenth.kibEach, full.kibEach) <= maxKiBPerAgent),
 		},
+		{"Server's own resident memory in all, MiB", fmt.Sprintf("%.0f", tenth.residentMiB), fmt.Sprintf("%.0f", full.residentMiB), ""},
 		{"Server's CPU while they idle, % of one core", fmt.Sprintf("%.1f", tenth.cpuPercent), fmt.Sprintf("%.1f", full.cpuPercent), ""},
 		{
 			"From SIGTERM until all are back, s", fmt.Sprintf("%.1f", tenth.back.Seconds()), fmt.Sprintf("%.1f", full.back.Seconds()),
@@ -51,7 +53,7 @@ func measureCrowd(t lab.T, o options, agents int) crowd {
 	center, edge := l.Host(t, "center"), l.Host(t, "edge")
 	defer center.PowerOff()
 	defer edge.PowerOff()
-	server := startServer(t, center, "--metrics-address="+metricsAddress)
+	server := startServer(t, center, "--metrics-address="+metricsAddress, "--enable-pprof")
 	sample := func(series string) (float64, error) {
 		page, err := center.Get("http://" + metricsAddress + "/metrics")
 		if err != nil {
@@ -66,11 +68,24 @@ func measureCrowd(t lab.T, o options, agents int) crowd {
 		}
 		return err
 	}
-	// The baseline is a restarted server too: a first start compiles the policies, and its garbage would hide what agents cost.
+	// Resident memory moves by more than 500 agents take, with the garbage of a start.
+	heldKiB := func() (kib float64) {
+		for range 2 { // the second empties the pools
+			_, err := center.Get("http://" + metricsAddress + "/debug/pprof/heap?gc=1")
+			must(t, err)
+		}
+		for _, series := range []string{"go_memstats_heap_inuse_bytes", "go_memstats_stack_inuse_bytes"} {
+			bytes, err := sample(series)
+			must(t, err)
+			kib += bytes / 1024
+		}
+		return kib
+	}
+	// The baseline is a restarted server too.
 	edge.Env = append(edge.Env, swarmVariable+"="+server.AgentToken(t))
 	server.Restart(t)
 	server.WaitReady(t)
-	alone := statusKiB(t, server.Process, "RssAnon")
+	alone := heldKiB()
 
 	self, err := os.Executable()
 	must(t, err)
@@ -91,7 +106,8 @@ func measureCrowd(t lab.T, o options, agents int) crowd {
 	must(t, err)
 	must(t, allConnected())
 	result.cpuPercent = 100 * (after - before) / idle.Seconds()
-	result.kibEach = (statusKiB(t, server.Process, "RssAnon") - alone) / float64(agents)
+	result.residentMiB = statusKiB(t, server.Process, "RssAnon") / 1024
+	result.kibEach = (heldKiB() - alone) / float64(agents)
 	t.Logf("%+v", result)
 	return result
 }
