@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/flate"
 	"context"
 	"crypto/sha256"
@@ -147,8 +148,8 @@ func copyChecked(dst io.Writer, src io.Reader, size int64) error {
 	if size%512 != sha256.Size {
 		return errors.New("it does not end in a checksum, so it is truncated or was not saved as a snapshot")
 	}
-	sum := sha256.New()
-	if _, err := io.CopyBuffer(io.MultiWriter(sum, dst), io.LimitReader(body, size-sha256.Size), make([]byte, bufferSize)); err != nil {
+	sum, err := copyHashed(dst, io.LimitReader(body, size-sha256.Size))
+	if err != nil {
 		return err
 	}
 	// Reading past the end also has a zip compare its own checksum.
@@ -156,11 +157,38 @@ func copyChecked(dst io.Writer, src io.Reader, size int64) error {
 	if err != nil {
 		return err
 	}
-	if !bytes.Equal(stored, sum.Sum(nil)) {
+	if !bytes.Equal(stored, sum) {
 		return errors.New("it is corrupt: its checksum does not match")
 	}
 	_, err = dst.Write(stored)
 	return err
+}
+
+// copyHashed returns the SHA-256 of what it copied. Hashing is the slowest step, so it gets a goroutine of its own.
+func copyHashed(dst io.Writer, src io.Reader) (sum []byte, err error) {
+	const buffers = 8
+	filled, free, result := make(chan []byte, buffers), make(chan []byte, buffers), make(chan []byte)
+	for range buffers {
+		free <- make([]byte, bufferSize)
+	}
+	go func() {
+		hash := sha256.New()
+		for chunk := range filled {
+			hash.Write(chunk)
+			free <- chunk[:bufferSize]
+		}
+		result <- hash.Sum(nil)
+	}()
+	for readErr := error(nil); readErr == nil && err == nil; {
+		chunk, n := <-free, 0
+		n, readErr = src.Read(chunk)
+		if _, err = dst.Write(chunk[:n]); !errors.Is(readErr, io.EOF) {
+			err = cmp.Or(readErr, err)
+		}
+		filled <- chunk[:n]
+	}
+	close(filled)
+	return <-result, err
 }
 
 // damageReader tells the errors of a snapshot from those of the place it is copied to.
