@@ -23,13 +23,14 @@ type Link struct {
 	node       *Node
 	authorizer *authorizer.Authorizer
 	client     *tunnel.Client // nil before Prepare
+	told       chan struct{} // closed at the first settings
 	up         chan struct{}
 }
 
 // NewLink returns a Link that connects once it is run.
 func NewLink(cfg *config.Config, node *Node) *Link {
 	options := authorizer.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
-	return &Link{node: node, authorizer: authorizer.New(options), up: make(chan struct{})}
+	return &Link{node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{})}
 }
 
 // KubeletAddress returns where cfg has the kubelet listen. The IP is invalid for every address.
@@ -49,7 +50,7 @@ func KubeletAddress(cfg *config.Config) netip.AddrPort {
 // Prepare makes the tunnel client, which takes a node that has joined.
 func (l *Link) Prepare() {
 	n := l.node
-	connected := sync.OnceFunc(func() { close(l.up) })
+	told := sync.OnceFunc(func() { close(l.told) })
 	l.client = tunnel.NewClient(tunnel.ClientOptions{
 		Seeds: []string{n.options.Seed},
 		Known: join.TunnelServers(n.identity.Load().Servers),
@@ -58,7 +59,7 @@ func (l *Link) Prepare() {
 		OnSettings: func(settings tunnel.Settings) {
 			l.authorizer.Apply(settings)
 			n.noteServers(settings.Servers)
-			connected()
+			told()
 		},
 		OnRejected: func(error) { wake(n.rejected) },
 		Log:        n.log,
@@ -66,7 +67,19 @@ func (l *Link) Prepare() {
 }
 
 // Run holds the tunnels until ctx ends, and then drains them.
-func (l *Link) Run(ctx context.Context) { l.client.Run(ctx) }
+func (l *Link) Run(ctx context.Context) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() { l.client.Run(ctx) })
+	// The settings come with the handshake, before the server lists the session.
+	select {
+	case <-l.told:
+		if l.client.AwaitSession(ctx) {
+			close(l.up)
+		}
+	case <-ctx.Done():
+	}
+}
 
 // Up is closed once a first session has opened.
 func (l *Link) Up() <-chan struct{} { return l.up }

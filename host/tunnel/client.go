@@ -112,6 +112,18 @@ func (c *Client) Connected() []ServerInfo {
 	return servers
 }
 
+// AwaitSession returns true once a server would send dials here, or false when ctx ends first.
+func (c *Client) AwaitSession(ctx context.Context) bool {
+	for changed := c.Changed(); len(c.Connected()) == 0; changed = c.Changed() {
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return false
+		}
+	}
+	return true
+}
+
 // Changed returns a channel that is closed when Connected may next have changed. Take a new one each time.
 func (c *Client) Changed() <-chan struct{} { return c.changed.next() }
 

@@ -115,15 +115,10 @@ func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger
 }
 
 func (l *Link) awaitFirstSession(ctx context.Context) {
-	for changed := l.client.Changed(); len(l.client.Connected()) == 0; changed = l.client.Changed() {
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return
-		}
+	if l.client.AwaitSession(ctx) {
+		l.upAt = time.Now()
+		close(l.up)
 	}
-	l.upAt = time.Now()
-	close(l.up)
 }
 
 // Up is closed once a first session has opened.
