@@ -116,9 +116,10 @@ bench-index: ## Measure the route index with 150,000 pods, and rewrite that tabl
 $(LINT):
 	GOBIN="$$(realpath -m $(@D))" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
-LINTED ?= . integration/bench/peers cmd/kube
+# .ci/run adds cmd/kube, which means compiling Kubernetes.
+LINTED ?= . integration/bench/peers
 
-lint: $(LINT) ## Run gofmt, go vet and golangci-lint on every module; LINTED=. spares compiling Kubernetes
+lint: $(LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l cmd host integration modules plugins sdk) && \
 		[ -z "$$unformatted" ] || { echo "Run gofmt on: $$unformatted"; exit 1; }
 	for module in $(LINTED); do \
