@@ -1,7 +1,6 @@
 package app
 
 import (
-	"context"
 	"log/slog"
 
 	"go.uber.org/fx"
@@ -14,7 +13,6 @@ import (
 	"github.com/postern-project/postern/host/attach/roots"
 	"github.com/postern-project/postern/host/attach/transport"
 	"github.com/postern-project/postern/host/attendance"
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certificates"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/egress"
@@ -23,7 +21,6 @@ import (
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/tunnel"
-	"github.com/postern-project/postern/host/version"
 )
 
 // AttachedServer serves a cluster that something else runs. Its start waits for
@@ -66,24 +63,4 @@ func AttachedAgent() fx.Option {
 
 func announceAttached(lc fx.Lifecycle, runner *controllers.Runner, chain *policy.Chain, log *slog.Logger) {
 	lc.Append(announcement(log, "Postern server is ready", runner.Synced(), chain.Loaded()))
-}
-
-// announceOnce logs the message once a part is ready, which may be long after the start.
-func announceOnce[Part any](message string, ready func(Part) <-chan struct{}) fx.Option {
-	return fx.Invoke(func(lc fx.Lifecycle, part Part, log *slog.Logger) {
-		lc.Append(announcement(log, message, ready(part)))
-	})
-}
-
-func announcement(log *slog.Logger, message string, conditions ...<-chan struct{}) fx.Hook {
-	return background.Hook(func(ctx context.Context) {
-		for _, met := range conditions {
-			select {
-			case <-met:
-			case <-ctx.Done():
-				return
-			}
-		}
-		log.Info(message, "version", version.String())
-	})
 }

@@ -2,7 +2,6 @@ package app
 
 import (
 	"context"
-	"log/slog"
 
 	"go.uber.org/fx"
 
@@ -28,7 +27,6 @@ import (
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
-	"github.com/postern-project/postern/host/version"
 )
 
 // Server is the managed server. Its parts start in the order listed, and stop in reverse.
@@ -62,7 +60,7 @@ func Server(cfg *config.Config) fx.Option {
 
 		when(!cfg.DisableAgent, fx.Provide(ownNode), nodeRole(cfg)),
 		health.Ready,
-		announce("Postern server is ready"),
+		announceOnce("Postern server is ready", (*policy.Chain).Loaded),
 	)
 }
 
@@ -92,12 +90,6 @@ var awaitSync = fx.Module("sync", fx.Invoke(func(lc fx.Lifecycle, runner *contro
 		}
 	}))
 }))
-
-func announce(message string) fx.Option {
-	return fx.Invoke(func(lc fx.Lifecycle, log *slog.Logger) {
-		lc.Append(fx.StartHook(func() { log.Info(message, "version", version.String()) }))
-	})
-}
 
 func when(condition bool, parts ...fx.Option) fx.Option {
 	if !condition {
