@@ -100,6 +100,8 @@ test-unit: ## Run the unit tests, with the race detector
 # The results are never cached, since go cannot see that they depend on the built postern.
 test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
 	go test -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
+	@[ "$$(id -u)" = 0 ] || echo "SKIPPED: every test of real pods, since they need root. TESTFLAGS=-v names them."
+	@command -v micromamba >/dev/null || echo "SKIPPED: the tests that fetch an S3 server, Prometheus or clang, since micromamba is not on PATH."
 
 .PHONY: bench bench-tunnel bench-index
 .NOTPARALLEL: bench

@@ -23,7 +23,7 @@ type Link struct {
 	node       *Node
 	authorizer *authorizer.Authorizer
 	client     *tunnel.Client // nil before Prepare
-	told       chan struct{} // closed at the first settings
+	told       chan struct{}  // closed at the first settings
 	up         chan struct{}
 }
 
