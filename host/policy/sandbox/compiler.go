@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
+	"sync"
 	"syscall"
 	"time"
 
@@ -64,8 +65,13 @@ type engine struct {
 	cache wazero.CompilationCache
 }
 
+// engineMu guards wazero's own version, which it looks up and stores without a lock.
+var engineMu sync.Mutex
+
 // newEngine does without a cache on disk if cacheDir is empty or unusable.
 func newEngine(cacheDir string) *engine {
+	engineMu.Lock()
+	defer engineMu.Unlock()
 	e := &engine{cache: wazero.NewCompilationCache()}
 	if cacheDir != "" {
 		if onDisk, err := wazero.NewCompilationCacheWithDir(cacheDir); err == nil {
