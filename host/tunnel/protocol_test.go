@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"github.com/postern-project/postern/host/socket"
@@ -68,6 +69,15 @@ func TestFramesOfALaterVersionAreSkipped(t *testing.T) {
 	s := play(t, bytes.Join([][]byte{frame(frameData, "a"), frame(200, "news"), frame(frameData, "b"), frame(frameFIN, "")}, nil))
 	if got, err := io.ReadAll(s); string(got) != "ab" || err != nil || s.link.ended() != nil {
 		t.Errorf("read %q, %v; the session's end is %v", got, err, s.link.ended())
+	}
+}
+
+func TestACloseThatArrivesAsAnErrorLosesNothing(t *testing.T) {
+	s := newStream(idleSession(t, quietServer(), "edge").link)
+	s.carry(script{io.MultiReader(bytes.NewReader(frame(frameData, "last words")), iotest.ErrReader(errors.New("connection not found")))})
+	s.pump()
+	if got, err := io.ReadAll(s); string(got) != "last words" || !errors.Is(err, errPeerGone) {
+		t.Errorf("read %q, %v", got, err)
 	}
 }
 

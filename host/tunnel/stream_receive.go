@@ -22,12 +22,12 @@ func (s *Stream) pump() {
 	if errors.Is(err, errProtocol) {
 		s.link.end(err)
 	}
-	if errors.Is(err, io.EOF) {
-		s.peerClosed()
-	} else if cause := s.link.ended(); cause != nil {
+	// While the session lives, any end is the peer's close: if a frame of ours crosses
+	// that, remotedialer's "connection not found" can arrive ahead of its EOF.
+	if cause := s.link.ended(); cause != nil && !errors.Is(err, io.EOF) {
 		s.cut(cause)
 	} else {
-		s.cut(err)
+		s.peerClosed()
 	}
 	// This frees a writer that the peer has paused through remotedialer.
 	_ = s.carrier.Close()
