@@ -7,8 +7,15 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/version"
 )
+
+// announceServer waits for all that a server needs to route.
+func announceServer(lc fx.Lifecycle, runner *controllers.Runner, chain *policy.Chain, log *slog.Logger) {
+	lc.Append(announcement(log, "Postern server is ready", runner.Synced(), chain.Loaded()))
+}
 
 // announceOnce logs the message once a part is ready, which may be long after the start.
 func announceOnce[Part any](message string, ready func(Part) <-chan struct{}) fx.Option {

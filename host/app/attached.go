@@ -1,8 +1,6 @@
 package app
 
 import (
-	"log/slog"
-
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/attach"
@@ -46,7 +44,7 @@ func AttachedServer() fx.Option {
 		controllers.Module,
 		leases.Module,
 		health.Ready,
-		fx.Invoke(announceAttached),
+		fx.Invoke(announceServer),
 	)
 }
 
@@ -59,8 +57,4 @@ func AttachedAgent() fx.Option {
 		health.Ready,
 		announceOnce("Postern agent is ready", (*link.Link).Up),
 	)
-}
-
-func announceAttached(lc fx.Lifecycle, runner *controllers.Runner, chain *policy.Chain, log *slog.Logger) {
-	lc.Append(announcement(log, "Postern server is ready", runner.Synced(), chain.Loaded()))
 }

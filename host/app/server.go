@@ -60,7 +60,7 @@ func Server(cfg *config.Config) fx.Option {
 
 		when(!cfg.DisableAgent, fx.Provide(ownNode), nodeRole(cfg)),
 		health.Ready,
-		announceOnce("Postern server is ready", (*policy.Chain).Loaded),
+		fx.Invoke(announceServer),
 	)
 }
 
