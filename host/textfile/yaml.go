@@ -15,7 +15,7 @@ import (
 var (
 	yamlError = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 	// The parser takes these for part of a key, or complains of something else.
-	oddBlank  = regexp.MustCompile(`^[ -]*(-|[\w"'+./-]+:)?[\x{a0}\x{2007}\x{202f}\x{3000}]`)
+	oddBlank  = regexp.MustCompile(`^[ -]*([\w"'+./-]+:)?[\x{a0}\x{2007}\x{202f}\x{3000}]`)
 	tabIndent = regexp.MustCompile(`^ *\t\s*[^#\s]`)
 	fence     = regexp.MustCompile("^ *```")
 	// Editors leave tabs on lines that hold nothing else, or only a comment.
