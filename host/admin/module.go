@@ -11,12 +11,11 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
-// Module serves every Route in the graph. Placed early in an application, it
-// opens the socket at once, so that a command can tell a slow start from no
-// server. The routes follow when all other modules have started, because fx
-// runs an application's own Invoke after those of its modules.
+// Module serves every Route in the graph. The socket opens first, so that a command
+// can tell a slow start from no server. The routes follow once all else has started.
 var Module = fx.Options(
 	fx.Module("admin", fx.Provide(NewServer), fx.Invoke(listen)),
 	fx.Invoke(mount),
@@ -61,10 +60,9 @@ func Find(dir datadir.Dir) string {
 	return server
 }
 
-// listen does not wait for a start hook, since a joining server waits for its peer in a constructor.
-func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) error {
-	lc.Append(fx.StopHook(server.Close))
-	return server.Listen(Socket(dir, cfg.Role), log)
+func listen(lc fx.Lifecycle, server *Server, cfg *config.Config, dir datadir.Dir, log *slog.Logger) {
+	open := func() error { return server.Listen(Socket(dir, cfg.Role), log) }
+	startup.Add(lc, startup.Step{Name: "admin socket", Gives: startup.Base}).Append(fx.StartStopHook(open, server.Close))
 }
 
 type mountParams struct {
@@ -76,5 +74,6 @@ type mountParams struct {
 
 func mount(p mountParams) {
 	p.Server.mountEarly(p.Routes)
-	p.Lifecycle.Append(fx.StartStopHook(func() { p.Server.Mount(p.Routes) }, p.Server.Close))
+	startup.Add(p.Lifecycle, startup.Step{Name: "admin routes", Needs: startup.AllStarted, Gives: startup.Reporting}).
+		Append(fx.StartStopHook(func() { p.Server.Mount(p.Routes) }, p.Server.Close))
 }

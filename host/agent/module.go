@@ -9,6 +9,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certificates"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 )
 
@@ -24,7 +25,8 @@ var Module = fx.Module("agent",
 
 func run(lc fx.Lifecycle, n *Node, link *Link) {
 	var local net.Listener
-	lc.Append(fx.StartHook(func(ctx context.Context) (err error) {
+	joining := startup.Add(lc, startup.Step{Name: "join", Needs: startup.ControllersSynced, Gives: startup.NodeJoined})
+	joining.Append(fx.StartHook(func(ctx context.Context) (err error) {
 		if err := n.Start(ctx); err != nil {
 			return err
 		}
@@ -38,8 +40,9 @@ func run(lc fx.Lifecycle, n *Node, link *Link) {
 		close(n.started)
 		return nil
 	}))
-	lc.Append(background.Hook(n.Maintain))
-	lc.Append(background.Hook(func(ctx context.Context) { n.balancer().Serve(ctx, local) }))
+	joining.Append(background.Hook(n.Maintain))
+	joining.Append(background.Hook(func(ctx context.Context) { n.balancer().Serve(ctx, local) }))
+	lc = startup.Add(lc, startup.Step{Name: "tunnels", Needs: startup.NodeJoined, Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
 		client, err := n.access(join.ForKubeletClient, local.Addr()).Client()
 		if err == nil {

@@ -1,6 +1,8 @@
 package app
 
 import (
+	"slices"
+
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/agent"
@@ -12,28 +14,25 @@ import (
 	"github.com/postern-project/postern/host/token"
 )
 
-// Agent is a node of a managed cluster. Its parts start in the order listed, and stop in reverse.
-func Agent(cfg *config.Config) fx.Option {
-	return fx.Options(
-		common,
-		when(!cfg.DisableKubelet, nodePreflight),
+// Agent is a node of a managed cluster.
+func Agent(cfg *config.Config) fx.Option { return fx.Options(agentModules(cfg)...) }
+
+func agentModules(cfg *config.Config) []fx.Option {
+	return slices.Concat(common, nodeModules(cfg), []fx.Option{
+		preflightFirst,
 		process.Module,
 		fx.Provide(configuredServer),
-		nodeRole(cfg),
 		health.Ready,
-		announceOnce("Postern agent is ready", (*agent.Link).Up),
-	)
+		announceAgent((*agent.Link).Up),
+	})
 }
 
-// nodePreflight lists what the machine lacks before anything is written or started.
-var nodePreflight = fx.Module("node-preflight", fx.Invoke(func(*node.Machine) {}))
-
-// nodeRole is what an agent has in common with a server that is a node.
-func nodeRole(cfg *config.Config) fx.Option {
-	return fx.Options(
-		agent.Module,
-		when(!cfg.DisableKubelet, node.Module),
-	)
+// nodeModules are what an agent has in common with a server that is a node.
+func nodeModules(cfg *config.Config) []fx.Option {
+	if cfg.DisableKubelet {
+		return []fx.Option{agent.Module}
+	}
+	return []fx.Option{agent.Module, node.Module}
 }
 
 func configuredServer(cfg *config.Config) (options agent.Options, err error) {

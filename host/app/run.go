@@ -1,4 +1,5 @@
 // Package app assembles the server and the agent from the other packages' modules.
+// The order of a list of modules has no effect: package startup orders their steps.
 package app
 
 import (
@@ -15,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/metrics"
 	"github.com/postern-project/postern/host/nodeinfo"
 )
@@ -22,39 +24,65 @@ import (
 // stopTimeout leaves room inside the 30 s that a stop may take.
 const stopTimeout = 28 * time.Second
 
-// common is the start of every application.
-var common = fx.Options(
+// common is part of every role.
+var common = []fx.Option{
 	nodeinfo.Module,
 	config.Module,
 	health.Module,
 	metrics.Module,
 	admin.Module,
 	certificates.Module,
-)
+}
 
 // Run starts an application and stops it when ctx ends. Its errors name the cause alone.
 func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option) error {
-	faulted, fault := context.WithCancel(context.Background())
-	defer fault()
+	identity, err := remoteIdentity(ctx, cfg, dir, log)
+	if err != nil || ctx.Err() != nil {
+		return err
+	}
+	return run(ctx, cfg, dir, log, fx.Options(parts, identity), func(running context.Context) {
+		<-running.Done()
+		log.Info("Stopping")
+	})
+}
+
+// assemble constructs the parts, and returns the names of their steps in the order of the start.
+func assemble(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts ...fx.Option) (*fx.App, []string, error) {
+	var plan startup.Plan
+	var ordered fx.Lifecycle
 	app := fx.New(
 		fx.NopLogger,
 		fx.Supply(cfg, dir, log),
 		fx.Provide(func() context.Context { return ctx }),
-		fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return faults(fault) }),
-		parts,
+		fx.Decorate(func(lc fx.Lifecycle) fx.Lifecycle {
+			ordered = lc
+			return &plan
+		}),
+		fx.Options(parts...),
 	)
 	if err := app.Err(); err != nil {
-		return unlessAsked(ctx, dig.RootCause(err))
+		return nil, nil, dig.RootCause(err)
 	}
+	steps, err := plan.Apply(ordered)
+	return app, steps, err
+}
+
+// run starts the parts, and stops them when wait returns.
+func run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option, wait func(running context.Context)) error {
+	faulted, fault := context.WithCancel(context.Background())
+	defer fault()
+	app, steps, err := assemble(ctx, cfg, dir, log, fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return faults(fault) }), parts)
+	if err != nil {
+		return unlessAsked(ctx, err)
+	}
+	log.Debug("Starting", "steps", steps)
 	// A fault also ends a start, which might otherwise wait for ever on the part that failed.
 	running, end := context.WithCancel(ctx)
 	defer end()
 	defer context.AfterFunc(faulted, end)()
 	// Start undoes a failed start itself, but only with a live context; Stop covers the other case.
-	err := unlessAsked(running, app.Start(running))
-	if err == nil {
-		<-running.Done()
-		log.Info("Stopping")
+	if err = unlessAsked(running, app.Start(running)); err == nil {
+		wait(running)
 	}
 	if faulted.Err() != nil {
 		err = errors.New("stopped after a fault; the log above has its cause")

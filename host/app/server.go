@@ -2,6 +2,7 @@ package app
 
 import (
 	"context"
+	"slices"
 
 	"go.uber.org/fx"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/nodesync"
@@ -29,39 +31,46 @@ import (
 	"github.com/postern-project/postern/host/tunnel"
 )
 
-// Server is the managed server. Its parts start in the order listed, and stop in reverse.
-func Server(cfg *config.Config) fx.Option {
-	return fx.Options(
-		common,
+// Server is the managed server.
+func Server(cfg *config.Config) fx.Option { return fx.Options(serverModules(cfg)...) }
+
+func serverModules(cfg *config.Config) []fx.Option {
+	modules := slices.Concat(common, routing, []fx.Option{
 		controlplane.Preflight,
-		when(!cfg.DisableAgent && !cfg.DisableKubelet, nodePreflight),
+		preflightFirst,
 		process.Module,
-		certificates.Keeper,
 		bootstrap.Module,
 		datastore.Module,
+		snapshot.Module,
 
 		join.Module,
 		roster.Module,
+		roster.Enlist,
 		nodesync.Module,
-		policy.Module,
-		routes.Module,
-		tunnel.Module,
-		supervisor.Module,
-		fx.Provide(self),
-		egress.Module,
-		attendance.Module,
 
 		controlplane.Module,
-		controllers.Module,
 		controlplane.Components,
-		roster.Enlist,
-		awaitSync,
-		snapshot.Module,
+		fx.Provide(self),
+		fx.Invoke(awaitSync),
+	})
+	if cfg.DisableAgent {
+		return modules
+	}
+	return slices.Concat(modules, nodeModules(cfg), []fx.Option{fx.Provide(ownNode)})
+}
 
-		when(!cfg.DisableAgent, fx.Provide(ownNode), nodeRole(cfg)),
-		health.Ready,
-		fx.Invoke(announceServer),
-	)
+// routing is what a managed server has in common with an attached one.
+var routing = []fx.Option{
+	certificates.Keeper,
+	supervisor.Module,
+	tunnel.Module,
+	controllers.Module,
+	routes.Module,
+	policy.Module,
+	egress.Module,
+	attendance.Module,
+	health.Ready,
+	fx.Invoke(announceServer),
 }
 
 func self(cfg *config.Config, node nodeinfo.Description) egress.Self {
@@ -80,20 +89,7 @@ func ownNode(ports controlplane.Ports, authorities *pki.Authorities, secrets tok
 	}
 }
 
-var awaitSync = fx.Module("sync", fx.Invoke(func(lc fx.Lifecycle, runner *controllers.Runner) {
-	lc.Append(fx.StartHook(func(ctx context.Context) error {
-		select {
-		case <-runner.Synced():
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}))
-}))
-
-func when(condition bool, parts ...fx.Option) fx.Option {
-	if !condition {
-		return fx.Options()
-	}
-	return fx.Options(parts...)
+func awaitSync(lc fx.Lifecycle, runner *controllers.Runner) {
+	step := startup.Step{Name: "first list", Needs: startup.APIServerReady, Gives: startup.ControllersSynced}
+	startup.Add(lc, step).Append(fx.StartHook(func(ctx context.Context) error { return await(ctx, runner.Synced()) }))
 }

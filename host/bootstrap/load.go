@@ -17,6 +17,7 @@ import (
 )
 
 // Module provides *Identity, *pki.Authorities and token.Secrets. It needs a Vault.
+// Where Load would wait on the network, app.Run calls it beforehand and replaces the *Identity.
 var Module = fx.Module("bootstrap", fx.Provide(
 	Load,
 	func(id *Identity) token.Secrets { return id.Secrets },

@@ -17,6 +17,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -39,7 +40,7 @@ var Module = fx.Module("certificates", fx.Provide(check, rotateRoute), fx.Invoke
 var Keeper = fx.Module("keeper", fx.Provide(
 	func(lc fx.Lifecycle, cfg *config.Config, dir datadir.Dir, log *slog.Logger) *pki.Keeper {
 		keeper := pki.NewKeeper(dir.TLS(), cfg.CertificateLifetime, log)
-		lc.Append(background.Hook(keeper.Run))
+		startup.Add(lc, startup.Step{Name: "certificate renewal"}).Append(background.Hook(keeper.Run))
 		return keeper
 	},
 	func(keeper *pki.Keeper) Out {

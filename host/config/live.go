@@ -11,6 +11,9 @@ import (
 	"syscall"
 
 	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // Module provides *Live for the *Config in the graph, logs its warnings, and
@@ -78,25 +81,18 @@ func reloadOnHangup(lc fx.Lifecycle, live *Live, log *slog.Logger) {
 	for _, warning := range live.Current().Warnings {
 		log.Warn(warning)
 	}
-	hangups, done := make(chan os.Signal, 1), make(chan struct{})
+	hangups := make(chan os.Signal, 1)
 	// The handler is never removed, so a SIGHUP cannot cut a shutdown short.
 	signal.Notify(hangups, syscall.SIGHUP)
-	ctx, cancel := context.WithCancel(context.Background())
-	lc.Append(fx.StartStopHook(func() {
-		go func() {
-			defer close(done)
-			for {
-				select {
-				case <-hangups:
-					live.reloadAndLog(log)
-				case <-ctx.Done():
-					return
-				}
+	startup.Add(lc, startup.Step{Name: "config reload", Gives: startup.Base}).Append(background.Hook(func(ctx context.Context) {
+		for {
+			select {
+			case <-hangups:
+				live.reloadAndLog(log)
+			case <-ctx.Done():
+				return
 			}
-		}()
-	}, func() {
-		cancel()
-		<-done
+		}
 	}))
 }
 

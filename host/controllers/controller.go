@@ -10,6 +10,8 @@ import (
 	"context"
 
 	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // A Controller reacts to objects in the cluster.
@@ -37,11 +39,11 @@ type Out struct {
 	Controller Controller `group:"controllers"`
 }
 
-// Module provides the *Runner and ties it to the application's lifecycle. List
-// it after the module that starts the API server, so that it stops before it.
+// Module provides the *Runner and ties it to the application's lifecycle.
 var Module = fx.Module("controllers",
 	fx.Provide(NewRunner),
 	fx.Invoke(func(lc fx.Lifecycle, r *Runner) {
-		lc.Append(fx.StartStopHook(r.Start, r.Stop))
+		startup.Add(lc, startup.Step{Name: "informers", Needs: startup.APIServerLaunched | startup.EgressListening, Gives: startup.InformersRunning}).
+			Append(fx.StartStopHook(r.Start, r.Stop))
 	}),
 )

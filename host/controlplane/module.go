@@ -9,26 +9,29 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
-// Preflight fails on a missing program or a port in use. It goes before anything that writes.
+// Preflight fails on a missing program or a port in use.
 var Preflight = fx.Module("controlplane-preflight", fx.Provide(FindPrograms, NewPorts), fx.Invoke(func(Programs, Ports) {}))
 
 // Module provides the API client, and launches the API server once the egress socket is open.
 var Module = fx.Module("controlplane",
 	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, check),
 	fx.Invoke(func(lc fx.Lifecycle, _ *egress.Proxy, c *ControlPlane) {
-		lc.Append(fx.StartStopHook(c.StartAPI, c.StopAPI))
+		needs := startup.DatastoreUp | startup.SupervisorListening | startup.EgressListening
+		startup.Add(lc, startup.Step{Name: "API server", Needs: needs, Gives: startup.APIServerLaunched}).Append(fx.StartStopHook(c.StartAPI, c.StopAPI))
 	}),
 )
 
-// Components waits for the API server and launches the other programs. It goes after the controllers.
+// Components waits for the API server and launches the other programs.
 var Components = fx.Module("controlplane-components", fx.Invoke(func(lc fx.Lifecycle, c *ControlPlane) {
-	lc.Append(fx.StartStopHook(c.StartComponents, c.StopComponents))
+	startup.Add(lc, startup.Step{Name: "controller manager and scheduler", Needs: startup.InformersRunning, Gives: startup.APIServerReady}).
+		Append(fx.StartStopHook(c.StartComponents, c.StopComponents))
 }))
 
 func supervisorOptions(cfg *config.Config, node nodeinfo.Description, ports Ports, keeper *pki.Keeper, a *pki.Authorities) (supervisor.Options, error) {

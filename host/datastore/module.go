@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/supervisor"
 )
@@ -28,7 +29,7 @@ type RemoveRequest struct {
 }
 
 // Module provides the *Store, its *clientv3.Client, the controllers.Elector
-// and the bootstrap.Vault. Whatever depends on them starts after etcd is up.
+// and the bootstrap.Vault. A step that uses them needs startup.DatastoreUp.
 var Module = fx.Module("datastore", fx.Provide(
 	NewVault,
 	provide,
@@ -52,6 +53,7 @@ func provide(lc fx.Lifecycle, app fx.Shutdowner, metrics prometheus.Registerer, 
 	if err != nil {
 		return nil, err
 	}
+	lc = startup.Add(lc, startup.Step{Name: "datastore", Gives: startup.DatastoreUp})
 	lc.Append(fx.StartStopHook(s.Start, s.Stop))
 	lc.Append(background.Hook(func(ctx context.Context) {
 		if err := s.Wait(ctx); err != nil {

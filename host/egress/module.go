@@ -10,6 +10,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/tunnel"
@@ -17,8 +18,8 @@ import (
 	"github.com/postern-project/postern/sdk"
 )
 
-// Module provides the *Router, and the *Proxy on the egress socket. Whatever
-// depends on the *Proxy starts once the socket listens.
+// Module provides the *Router, and the *Proxy on the egress socket. A step
+// that dials through it needs startup.EgressListening.
 var Module = fx.Module("egress",
 	fx.Provide(provideAccessLog, NewLedger, provideRouter, provideProxy, adminRoutes, healthCheck),
 	fx.Invoke(func(*Proxy) {}),
@@ -28,7 +29,7 @@ func provideAccessLog(lc fx.Lifecycle, log *slog.Logger, live *config.Live) (acc
 	if path := live.Current().AccessLog; path != "" {
 		if access, err = OpenAccessLog(log, path); err == nil {
 			live.OnChange(func(*config.Config) { access.Reopen() })
-			lc.Append(background.Hook(access.Run))
+			startup.Add(lc, startup.Step{Name: "access log", Gives: startup.RouterReady}).Append(background.Hook(access.Run))
 		}
 	}
 	return access, err
@@ -50,7 +51,8 @@ type routerParams struct {
 }
 
 func provideRouter(p routerParams) *Router {
-	p.Lifecycle.Append(fx.StopHook(p.Ledger.CloseAll))
+	startup.Add(p.Lifecycle, startup.Step{Name: "open connections", Needs: startup.SupervisorListening, Gives: startup.RouterReady}).
+		Append(fx.StopHook(p.Ledger.CloseAll))
 	return NewRouter(Options{
 		Log: p.Log, Index: p.Index, Synced: p.Runner.Synced(), Chain: p.Chain, Ledger: p.Ledger, Self: p.Self, Relays: p.Relays,
 		Tunnels:        ServerTunnels{p.Tunnel},
@@ -81,6 +83,7 @@ func provideProxy(lc fx.Lifecycle, log *slog.Logger, live *config.Live, router *
 			logMode(mode)
 		}
 	})
+	lc = startup.Add(lc, startup.Step{Name: "egress socket", Needs: startup.RouterReady, Gives: startup.EgressListening})
 	lc.Append(fx.StartStopHook(func() error {
 		listener, err := unixsock.Listen(live.Current().EgressSocket)
 		if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/postern-project/postern/host/admin"
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // StatusPath is the admin route that answers with a Report.
@@ -20,8 +21,7 @@ const StatusPath = "/v1/status"
 // Module provides the *Monitor and its admin route.
 var Module = fx.Module("health", fx.Provide(NewMonitor, statusRoute))
 
-// Ready goes last in an application. Its hook, the last to start and the first
-// to stop, switches the checks on and off and keeps systemd informed.
+// Ready switches the checks on once all else has started, and keeps systemd informed.
 var Ready = fx.Invoke(runChecks)
 
 func statusRoute(monitor *Monitor) admin.Out {
@@ -39,9 +39,10 @@ type params struct {
 }
 
 func runChecks(p params) {
-	p.Lifecycle.Append(fx.StartStopHook(func() { p.Monitor.Run(p.Checks) }, p.Monitor.Stop))
+	lc := startup.Add(p.Lifecycle, startup.Step{Name: "health checks", Needs: startup.AllStarted, Gives: startup.Reporting})
+	lc.Append(fx.StartStopHook(func() { p.Monitor.Run(p.Checks) }, p.Monitor.Stop))
 	if os.Getenv("NOTIFY_SOCKET") != "" {
-		p.Lifecycle.Append(background.Hook(func(ctx context.Context) { informSystemd(ctx, p.Monitor, p.Log) }))
+		lc.Append(background.Hook(func(ctx context.Context) { informSystemd(ctx, p.Monitor, p.Log) }))
 	}
 }
 

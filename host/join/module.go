@@ -9,6 +9,7 @@ import (
 	"github.com/postern-project/postern/host/admin"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -33,7 +34,9 @@ var Module = fx.Module("join",
 			return controllers.Out{Controller: labeller{r, live, log}}
 		},
 	),
-	fx.Invoke(func(lc fx.Lifecycle, r *Registry) { r.records.Attach(lc) }, evictDropped),
+	fx.Invoke(func(lc fx.Lifecycle, r *Registry) {
+		r.records.Attach(startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}))
+	}, evictDropped),
 )
 
 func tokenRoutes(t *Tokens) admin.Outs {

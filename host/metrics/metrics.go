@@ -3,7 +3,6 @@
 package metrics
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,6 +20,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // The port needs no credentials, so it must not use up the process's descriptors.
@@ -29,8 +29,7 @@ const (
 	maxScrapes     = 8
 )
 
-// Module provides prometheus.Registerer. It goes first in an application, so
-// that /healthz answers during a long start.
+// Module provides prometheus.Registerer. The port opens first, so that /healthz answers during a long start.
 var Module = fx.Module("metrics",
 	fx.Provide(fx.Annotate(NewRegistry, fx.As(new(prometheus.Registerer)), fx.As(new(prometheus.Gatherer)))),
 	fx.Invoke(serve),
@@ -72,10 +71,9 @@ func Handler(gatherer prometheus.Gatherer, monitor *health.Monitor, withPprof bo
 	return mux
 }
 
-// serve does not wait for a start hook, since a joining server waits for its peer in a constructor.
-func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, monitor *health.Monitor, log *slog.Logger) error {
+func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, monitor *health.Monitor, log *slog.Logger) {
 	if cfg.MetricsAddress == "" {
-		return nil
+		return
 	}
 	server := &http.Server{
 		Handler:        Handler(gatherer, monitor, cfg.EnablePprof),
@@ -85,7 +83,12 @@ func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, mo
 		MaxHeaderBytes: 16 << 10,
 		ErrorLog:       slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
-	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", cfg.MetricsAddress)
+	open := func() error { return listen(server, cfg.MetricsAddress, log) }
+	startup.Add(lc, startup.Step{Name: "metrics port", Gives: startup.Base}).Append(fx.StartStopHook(open, server.Close))
+}
+
+func listen(server *http.Server, address string, log *slog.Logger) error {
+	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return fmt.Errorf("cannot serve metrics: %w; free that port, or set another metrics-address", err)
 	}
@@ -95,6 +98,5 @@ func serve(lc fx.Lifecycle, cfg *config.Config, gatherer prometheus.Gatherer, mo
 			log.Error("The metrics port stopped answering", "error", err)
 		}
 	}()
-	lc.Append(fx.StopHook(server.Close))
 	return nil
 }

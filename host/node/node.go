@@ -28,6 +28,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/peers"
@@ -43,7 +44,9 @@ var Module = fx.Module("node",
 	fx.Provide(Preflight, New, func(n *Node) health.Out {
 		return health.Out{Check: health.Check{Name: "node", Report: n.report}}
 	}),
-	fx.Invoke(func(lc fx.Lifecycle, n *Node) { lc.Append(background.Hook(n.Run)) }),
+	fx.Invoke(func(lc fx.Lifecycle, n *Node) {
+		startup.Add(lc, startup.Step{Name: "node programs", Needs: startup.TunnelsHeld}).Append(background.Hook(n.Run))
+	}),
 )
 
 // Params are a Node's dependencies.

@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // Module provides *Chain. It loads in the background, so that no policy can
@@ -20,7 +21,7 @@ var Module = fx.Module("policy", fx.Provide(provide, statusRoute, healthCheck))
 
 func provide(lc fx.Lifecycle, live *config.Live, dir datadir.Dir, log *slog.Logger, metrics prometheus.Registerer) (*Chain, error) {
 	chain := New(live, dir.Path("server", "policy-cache"), log)
-	lc.Append(background.Hook(chain.Watch))
+	startup.Add(lc, startup.Step{Name: "policies", Gives: startup.RouterReady}).Append(background.Hook(chain.Watch))
 	return chain, metrics.Register(collector{chain})
 }
 

@@ -10,12 +10,15 @@ import (
 
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
-// Module provides the *Supervisor. It goes early, so that it stops last and ends any child that is left.
+// Module provides the *Supervisor. It stops after every step that starts a child, and ends any that is left.
 var Module = fx.Module("process",
 	fx.Provide(func(dir datadir.Dir, log *slog.Logger) *Supervisor { return NewSupervisor(dir.Path("logs"), log) }, check),
-	fx.Invoke(func(lc fx.Lifecycle, s *Supervisor) { lc.Append(fx.StopHook(s.Stop)) }),
+	fx.Invoke(func(lc fx.Lifecycle, s *Supervisor) {
+		startup.Add(lc, startup.Step{Name: "child programs", Gives: startup.Base}).Append(fx.StopHook(s.Stop))
+	}),
 )
 
 func check(s *Supervisor) health.Out {

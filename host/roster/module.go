@@ -9,6 +9,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -25,8 +26,10 @@ var Module = fx.Module("roster",
 	fx.Invoke(announce),
 )
 
-// Enlist lists this server. It goes after the API server is ready, so that no client is sent here sooner.
-var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) { lc.Append(background.Hook(r.Run)) }))
+// Enlist lists this server. It waits until the API server is ready, so that no client is sent here sooner.
+var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) {
+	startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.APIServerReady}).Append(background.Hook(r.Run))
+}))
 
 func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server) {
 	var mu sync.Mutex // keeps an older announcement from overtaking a newer one
@@ -38,6 +41,6 @@ func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Serv
 	}
 	r.servers.OnChange(func(string) { send() })
 	live.OnChange(func(*config.Config) { send() })
-	r.servers.Attach(lc)
+	r.servers.Attach(startup.Add(lc, startup.Step{Name: "server list", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}))
 	send()
 }

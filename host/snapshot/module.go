@@ -9,6 +9,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 // The admin routes of the snapshot commands.
@@ -27,7 +28,9 @@ var Module = fx.Module("snapshot",
 		func(s *Saver) health.Out { return health.Out{Check: health.Check{Name: "snapshots", Report: s.Report}} },
 		routes,
 	),
-	fx.Invoke(func(lc fx.Lifecycle, s *Saver) { lc.Append(background.Hook(s.Run)) }),
+	fx.Invoke(func(lc fx.Lifecycle, s *Saver) {
+		startup.Add(lc, startup.Step{Name: "scheduled snapshots", Needs: startup.ControllersSynced}).Append(background.Hook(s.Run))
+	}),
 )
 
 func routes(s *Saver) admin.Outs {

@@ -16,6 +16,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
+
+	"github.com/postern-project/postern/host/internal/startup"
 )
 
 const (
@@ -70,7 +72,8 @@ type params struct {
 var Module = fx.Module("supervisor",
 	fx.Provide(func(lc fx.Lifecycle, p params) (*Server, error) {
 		s := New(p.Options, p.Routes, p.Log)
-		lc.Append(fx.StartStopHook(s.Start, s.Close))
+		startup.Add(lc, startup.Step{Name: "supervisor port", Needs: startup.HandlersReady, Gives: startup.SupervisorListening}).
+			Append(fx.StartStopHook(s.Start, s.Close))
 		return s, errors.Join(p.Metrics.Register(s.lobby.size), p.Metrics.Register(s.lobby.shed))
 	}),
 	fx.Invoke(func(*Server) {}),

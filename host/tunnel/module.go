@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
@@ -14,7 +15,8 @@ var Module = fx.Module("tunnel",
 	fx.Provide(
 		func(lc fx.Lifecycle, id ServerID, authenticate Authenticator, log *slog.Logger, registry prometheus.Registerer) (*Server, error) {
 			s := NewServer(id, authenticate, log)
-			lc.Append(fx.StartStopHook(s.Start, s.Close))
+			startup.Add(lc, startup.Step{Name: "tunnel server", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}).
+				Append(fx.StartStopHook(s.Start, s.Close))
 			return s, s.Register(registry)
 		},
 		func(s *Server) supervisor.Outs { return supervisor.Outs{Routes: s.Routes()} },

@@ -27,6 +27,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -42,7 +43,7 @@ const (
 var Module = fx.Module("accounts", fx.Provide(
 	func(lc fx.Lifecycle, cfg *config.Config, dir datadir.Dir, client kubernetes.Interface, log *slog.Logger) *Verifier {
 		v := New(cfg, dir, client, log)
-		lc.Append(background.Hook(v.Run))
+		startup.Add(lc, startup.Step{Name: "service-account keys", Gives: startup.HandlersReady}).Append(background.Hook(v.Run))
 		return v
 	},
 	func(v *Verifier) health.Out {

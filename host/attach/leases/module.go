@@ -17,6 +17,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/token"
@@ -24,7 +25,6 @@ import (
 )
 
 // Module provides the tunnel's ServerID, and announces the servers and the mode.
-// List it after the supervisor, so that no agent is sent here sooner.
 var Module = fx.Module("leases",
 	fx.Provide(
 		NewSelf,
@@ -70,5 +70,6 @@ func announce(lc fx.Lifecycle, r *Roster, live *config.Live, index *routes.Index
 	}
 	send()
 	live.OnChange(func(*config.Config) { send() })
-	lc.Append(background.Hook(func(ctx context.Context) { r.Run(ctx, send) }))
+	startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.InformersRunning}).
+		Append(background.Hook(func(ctx context.Context) { r.Run(ctx, send) }))
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
@@ -96,6 +97,7 @@ func (l *Link) tlsConfig() *tls.Config {
 }
 
 func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger) {
+	lc = startup.Add(lc, startup.Step{Name: "tunnels", Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
 		if err := l.authorizer.Run(ctx, client); err != nil {
 			log.Error("Cannot watch this node's pods, so dials to them may be refused", "error", err)

@@ -14,6 +14,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/unixsock"
 )
 
@@ -37,6 +38,7 @@ func serveGRPC(lc fx.Lifecycle, cfg *config.Config, router *egress.Router, log *
 		}
 		return conn, nil
 	})
+	lc = startup.Add(lc, startup.Step{Name: "egress gRPC socket", Needs: startup.RouterReady, Gives: startup.EgressListening})
 	lc.Append(fx.StartStopHook(func() error {
 		listener, err := unixsock.Listen(path)
 		if err != nil {
@@ -55,6 +57,8 @@ func serveTCP(lc fx.Lifecycle, cfg *config.Config, proxy *egress.Proxy, m *Mutua
 	if cfg.EgressListen == "" {
 		return
 	}
+	// The proxy closes this listener with its own.
+	lc = startup.Add(lc, startup.Step{Name: "egress port", Needs: startup.RouterReady, Gives: startup.EgressListening})
 	lc.Append(fx.StartHook(func() error {
 		listener, err := net.Listen("tcp", cfg.EgressListen)
 		if err != nil {
