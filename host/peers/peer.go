@@ -45,7 +45,7 @@ type Claim struct {
 }
 
 // Admit returns the claims that can be routed, and by name why each other one
-// cannot. Of two that overlap, the older Node's stands.
+// cannot. Of two that overlap, the older Node's is admitted.
 func Admit(cluster []netip.Prefix, claims []Claim) (admitted []Peer, refused map[string]error) {
 	claims = slices.SortedFunc(slices.Values(claims), func(a, b Claim) int {
 		return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Name, b.Name))

@@ -25,12 +25,12 @@ type Table struct {
 	peers map[string]Peer
 	// version is a hash of peers, so that it means the same on every server. It is empty before Replace.
 	version string
-	history []step
+	history []change
 	changed chan struct{}
 }
 
-// A step names the peers that changed when the table left a version.
-type step struct {
+// A change names the peers that differed when the table left a version.
+type change struct {
 	from  string
 	names []string
 }
@@ -56,7 +56,7 @@ func (t *Table) Replace(all []Peer) {
 		return
 	}
 	if t.version != "" {
-		t.history = append(t.history[max(0, len(t.history)-historySize+1):], step{t.version, differing(t.peers, next)})
+		t.history = append(t.history[max(0, len(t.history)-historySize+1):], change{t.version, differing(t.peers, next)})
 	}
 	t.peers, t.version = next, version
 	close(t.changed)
@@ -111,11 +111,11 @@ func (t *Table) since(version string) (*update, <-chan struct{}) {
 	}
 	u := &update{Version: t.version}
 	names := map[string]bool{}
-	for _, step := range slices.Backward(t.history) {
-		for _, name := range step.names {
+	for _, change := range slices.Backward(t.history) {
+		for _, name := range change.names {
 			names[name] = true
 		}
-		if u.Partial = step.from == version; u.Partial {
+		if u.Partial = change.from == version; u.Partial {
 			break
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/peers"
 )
@@ -16,9 +18,8 @@ import (
 const (
 	// repairEvery bounds the harm of a firewall reload or a link that went down and lost its routes.
 	repairEvery = 30 * time.Second
-	retryEvery  = 2 * time.Second
-	// pace gathers the changes of a busy cluster, and of servers that briefly disagree.
-	pace = 200 * time.Millisecond
+	// minUpdateInterval gathers the changes of a busy cluster, and of servers that briefly disagree.
+	minUpdateInterval = 200 * time.Millisecond
 )
 
 // A Network keeps one node's part of the pod network.
@@ -49,6 +50,7 @@ func (n *Network) Run(ctx context.Context) {
 	var (
 		all      map[string]peers.Peer
 		retry    <-chan time.Time
+		delays   = retryDelays()
 		hasRules bool
 		last     string
 	)
@@ -82,12 +84,16 @@ func (n *Network) Run(ctx context.Context) {
 			return
 		}
 		n.Report(err)
+		if err == nil {
+			delays.Reset()
+		} else {
+			retry = time.After(delays.NextBackOff())
+		}
 		state := fmt.Sprint(self.PodCIDRs, err)
 		switch {
 		case state == last:
 		case err != nil:
 			n.Log.Error("The pod network is incomplete", "error", err)
-			retry = time.After(retryEvery)
 		default:
 			n.Log.Info("The pod network is up", "backend", n.Backend, "pod_cidrs", self.PodCIDRs)
 		}
@@ -95,21 +101,22 @@ func (n *Network) Run(ctx context.Context) {
 	}
 }
 
+func retryDelays() backoff.BackOff {
+	return &backoff.ExponentialBackOff{InitialInterval: time.Second, RandomizationFactor: 0.5, Multiplier: 1.5, MaxInterval: 5 * time.Second}
+}
+
 func (n *Network) follow(ctx context.Context, updates chan<- map[string]peers.Peer) {
-	for {
-		wait := pace
-		if all, err := n.Follower.Next(ctx); err != nil {
-			// The tunnel reports a lost server; the routes that we have stay good.
-			n.Log.Debug("Cannot follow the other nodes' pod networks", "error", err)
-			wait = retryEvery
-		} else {
-			select {
-			case updates <- all:
-			case <-ctx.Done():
-			}
-		}
-		if !background.Pause(ctx, wait) {
-			return
+	next := func() (map[string]peers.Peer, error) { return n.Follower.Next(ctx) }
+	// The tunnel reports a lost server; the routes that we have stay good.
+	note := func(err error, _ time.Duration) {
+		n.Log.Debug("Cannot follow the other nodes' pod networks", "error", err)
+	}
+	for ctx.Err() == nil {
+		all, _ := backoff.Retry(ctx, next, backoff.WithBackOff(retryDelays()), backoff.WithMaxElapsedTime(0), backoff.WithNotify(note))
+		select {
+		case updates <- all:
+			background.Pause(ctx, minUpdateInterval)
+		case <-ctx.Done():
 		}
 	}
 }

@@ -23,7 +23,7 @@ func Forward(ipv6 bool) error {
 		for _, link := range links {
 			key := filepath.Join("ipv6/conf", link.Name(), "accept_ra")
 			if _, err := os.Stat(filepath.Join("/sys/class/net", link.Name(), "brport")); err == nil || link.Name() == BridgeName {
-				continue // pods must not be believed
+				continue // a pod must not be able to advertise routes
 			}
 			if link.Name() != "default" && link.Name() != "all" && readSysctl(key) == "1" {
 				_ = setSysctl(key, "2") // the link may just have gone
