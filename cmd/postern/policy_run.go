@@ -7,7 +7,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -48,14 +47,10 @@ func (f *limitFlags) options(cmd *cobra.Command) (sandbox.Options, error) {
 	return sandbox.Options{Timeout: f.timeout, MemoryLimit: memory, Log: log}, err
 }
 
-// useScratchCache spares compiling the module more than once.
-func useScratchCache(options *sandbox.Options) (remove func()) {
-	dir, err := os.MkdirTemp("", "postern-policy-")
-	if err != nil {
-		return func() {}
-	}
-	options.CacheDir = filepath.Join(dir, "cache")
-	return func() { _ = os.RemoveAll(dir) }
+// useTempCache spares compiling the module more than once. Without a folder, there is no cache.
+func useTempCache(options *sandbox.Options) (remove func()) {
+	options.CacheDir, _ = os.MkdirTemp("", "postern-policy-")
+	return func() { _ = os.RemoveAll(options.CacheDir) }
 }
 
 func readModule(path string) ([]byte, sandbox.Info, error) {
@@ -126,7 +121,7 @@ func runCases(ctx context.Context, module string, files []string, options sandbo
 		}
 		all = append(all, read...)
 	}
-	defer useScratchCache(&options)()
+	defer useTempCache(&options)()
 	results, err := cases.Run(ctx, binary, options, all)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", module, err)
@@ -206,7 +201,7 @@ The exit status is 1 if a server would not run it with these settings.`,
 }
 
 func (i *inspection) measure(ctx context.Context, binary []byte, options sandbox.Options) error {
-	defer useScratchCache(&options)()
+	defer useTempCache(&options)()
 	start := time.Now()
 	module, err := sandbox.Load(ctx, binary, options)
 	if err != nil {

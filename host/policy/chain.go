@@ -54,17 +54,17 @@ type Step struct {
 // Chain is the policies in force. It is safe for concurrent use.
 type Chain struct {
 	log     *slog.Logger
-	current atomic.Pointer[snapshot] // nil before the first load
-	loaded  chan struct{}            // closed once current is set
+	current atomic.Pointer[generation] // nil before the first load
+	loaded  chan struct{}              // closed once current is set
 	cancel  context.CancelFunc
 
 	mu     sync.Mutex // one reload at a time; guards loader
 	loader loader
 }
 
-// snapshot never changes once it is published.
-type snapshot struct {
-	links     []*link  // in order, the built-in last
+// generation is the chain between two reloads. It never changes once it is published.
+type generation struct {
+	entries   []*entry // in order, the built-in last
 	directory error    // why the plugins directory cannot be read
 	mode      sdk.Mode // of the built-in
 	closed    bool
@@ -85,19 +85,19 @@ func (c *Chain) Loaded() <-chan struct{} { return c.loaded }
 
 // Decide returns the first answer other than pass, and counts each module's.
 func (c *Chain) Decide(r *sdk.Request) Verdict {
-	return c.run(r, func(l *link, step Step) { l.tally.record(c.log, r, step) })
+	return c.run(r, func(e *entry, step Step) { e.counters.record(c.log, r, step) })
 }
 
 // Explain is Decide with each module's part, and counts nothing.
 func (c *Chain) Explain(r *sdk.Request) (Verdict, []Step) {
 	var steps []Step
-	verdict := c.run(r, func(_ *link, step Step) { steps = append(steps, step) })
+	verdict := c.run(r, func(_ *entry, step Step) { steps = append(steps, step) })
 	return verdict, steps
 }
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
-func (c *Chain) run(r *sdk.Request, observe func(*link, Step)) Verdict {
+func (c *Chain) run(r *sdk.Request, observe func(*entry, Step)) Verdict {
 	buffer := buffers.Get().(*[]byte)
 	defer buffers.Put(buffer)
 	for {
@@ -106,7 +106,7 @@ func (c *Chain) run(r *sdk.Request, observe func(*link, Step)) Verdict {
 			return Verdict{Decision: sdk.Deny(err.Error()), Err: err}
 		}
 		// After SIGHUP the configured mode is ahead of the chain's for a moment, and
-		// a guard must be told the one that will really route.
+		// a module must be told the one that will really route.
 		asked := *r
 		asked.Mode = s.mode
 		*buffer = asked.AppendWire((*buffer)[:0])
@@ -116,45 +116,43 @@ func (c *Chain) run(r *sdk.Request, observe func(*link, Step)) Verdict {
 	}
 }
 
-func (c *Chain) snapshot() (*snapshot, error) {
-	s := c.current.Load()
-	if s == nil {
+func (c *Chain) snapshot() (*generation, error) {
+	if c.current.Load() == nil {
 		select {
 		case <-c.loaded:
-			s = c.current.Load()
 		case <-time.After(chainTimeout):
 			return nil, errLoading
 		}
 	}
-	if s.closed {
-		return nil, errStopping
+	if s := c.current.Load(); !s.closed {
+		return s, nil
 	}
-	return s, nil
+	return nil, errStopping
 }
 
-// run reports false if a reload has closed one of the snapshot's modules. The
+// run reports false if a reload has closed one of the generation's modules. The
 // request then starts again, so that no verdict mixes two chains.
-func (s *snapshot) run(request []byte, observe func(*link, Step)) (verdict Verdict, current bool) {
+func (s *generation) run(request []byte, observe func(*entry, Step)) (verdict Verdict, current bool) {
 	start, elapsed := time.Now(), time.Duration(0)
-	for _, l := range s.links {
-		if l.state == StateRejected {
+	for _, e := range s.entries {
+		if e.state == StateRejected {
 			continue
 		}
-		answer, err := l.ask(request, chainTimeout-elapsed)
+		answer, err := e.ask(request, chainTimeout-elapsed)
 		if errors.Is(err, sandbox.ErrClosed) {
 			return Verdict{}, false
 		}
-		step := Step{Module: l.name, Decision: answer.Decision, Monitor: l.options.Mode == config.PolicyMonitor, Err: err}
+		step := Step{Module: e.name, Decision: answer.Decision, Monitor: e.options.Mode == config.PolicyMonitor, Err: err}
 		step.Took = time.Since(start) - elapsed
 		elapsed += step.Took
-		observe(l, step)
+		observe(e, step)
 		switch {
 		case step.Monitor:
-		case err != nil && l.options.OnFailure == config.FailDeny:
-			err = fmt.Errorf("policy %s failed: %w", l.name, err)
-			return Verdict{Decision: sdk.Deny(err.Error()), Module: l.name, Err: err}, true
+		case err != nil && e.options.OnFailure == config.FailDeny:
+			err = fmt.Errorf("policy %s failed: %w", e.name, err)
+			return Verdict{Decision: sdk.Deny(err.Error()), Module: e.name, Err: err}, true
 		case answer.Action != sdk.ActionPass:
-			return Verdict{Decision: answer.Decision, Module: l.name, Selector: answer.Nodes}, true
+			return Verdict{Decision: answer.Decision, Module: e.name, Selector: answer.Nodes}, true
 		}
 	}
 	return Verdict{}, true
@@ -178,18 +176,18 @@ func (c *Chain) Close() {
 	c.cancel()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.publish(&snapshot{closed: true})
+	c.publish(&generation{closed: true})
 }
 
-func (c *Chain) publish(after *snapshot) {
+func (c *Chain) publish(after *generation) {
 	before := c.current.Swap(after)
 	if before == nil {
 		close(c.loaded)
-		before = &snapshot{}
+		before = &generation{}
 	}
-	for _, l := range before.links {
-		if successor := after.find(l.name); l.module != nil && (successor == nil || successor.module != l.module) {
-			l.module.Close()
+	for _, e := range before.entries {
+		if next := after.find(e.name); e.module != nil && (next == nil || next.module != e.module) {
+			e.module.Close()
 		}
 	}
 	if !after.closed && logChanges(c.log, before, after) {
@@ -197,10 +195,10 @@ func (c *Chain) publish(after *snapshot) {
 	}
 }
 
-func (s *snapshot) find(name string) *link {
-	for _, l := range s.links {
-		if l.name == name {
-			return l
+func (s *generation) find(name string) *entry {
+	for _, e := range s.entries {
+		if e.name == name {
+			return e
 		}
 	}
 	return nil

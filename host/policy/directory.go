@@ -21,11 +21,11 @@ const (
 	extension = ".wasm"
 	maxFiles  = 64
 
-	// removalDelay keeps a guard in force while its file is removed and written anew.
+	// removalDelay keeps a module in force while its file is removed and written anew.
 	removalDelay = time.Second
-	// timestampGrain is how far apart two writes must be for every file system
+	// timestampResolution is how far apart two writes must be for every file system
 	// to give them different times.
-	timestampGrain = 2 * time.Second
+	timestampResolution = 2 * time.Second
 )
 
 // content is a module's bytes, or why there are none.
@@ -49,7 +49,7 @@ func (c content) identity() string {
 	return c.sum
 }
 
-// directory remembers the plugins directory, so that a look at an unchanged
+// directory remembers the plugins directory, so that a scan of an unchanged
 // one reads no file.
 type directory struct {
 	files map[string]*file // by module name
@@ -76,7 +76,7 @@ func (d *directory) scan(dir string, chosen bool) error {
 	}
 	files := make(map[string]*file, len(paths))
 	for name, path := range paths {
-		files[name] = look(path, d.files[name])
+		files[name] = readIfChanged(path, d.files[name])
 	}
 	for name, f := range d.files {
 		if files[name] != nil {
@@ -101,11 +101,11 @@ func list(dir string, chosen bool) (map[string]string, error) {
 	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
-		return nil, fmt.Errorf("%s; mend it, or change plugins-dir", plaintext.Line(err.Error(), 512))
+		return nil, fmt.Errorf("%s; fix it, or change plugins-dir", plaintext.Line(err.Error(), 512))
 	}
 	paths := map[string]string{}
 	for _, entry := range entries {
-		// Hidden names are ConfigMaps' versions, and editors' and copiers' scraps.
+		// Hidden names are ConfigMaps' versions, and temporary files.
 		if name, ok := strings.CutSuffix(entry.Name(), extension); ok && !strings.HasPrefix(entry.Name(), ".") {
 			paths[plaintext.Line(name, 255)] = filepath.Join(dir, entry.Name())
 		}
@@ -116,10 +116,10 @@ func list(dir string, chosen bool) (map[string]string, error) {
 	return paths, nil
 }
 
-func look(path string, known *file) *file {
+func readIfChanged(path string, known *file) *file {
 	var stat unix.Stat_t
 	f := &file{}
-	if unix.Stat(path, &stat) == nil && time.Since(time.Unix(stat.Ctim.Unix())).Abs() > timestampGrain {
+	if unix.Stat(path, &stat) == nil && time.Since(time.Unix(stat.Ctim.Unix())).Abs() > timestampResolution {
 		f.stamp = stamp{stat.Ino, stat.Size, stat.Ctim}
 	}
 	if known != nil && known.err == nil && f.stamp != (stamp{}) && f.stamp == known.stamp {
@@ -127,7 +127,7 @@ func look(path string, known *file) *file {
 		return f
 	}
 	if f.content = newContent(ReadFile(path)); known != nil && known.err == nil && known.sum == f.sum {
-		f.content = known.content // the link holds these bytes already
+		f.content = known.content // the chain holds these bytes already
 	}
 	return f
 }

@@ -45,51 +45,51 @@ func (s Status) Calls() uint64 {
 func (c *Chain) Status() []Status {
 	statuses := []Status{}
 	if s := c.current.Load(); s != nil {
-		for _, l := range s.links {
-			statuses = append(statuses, l.status())
+		for _, e := range s.entries {
+			statuses = append(statuses, e.status())
 		}
 	}
 	return statuses
 }
 
-func (l *link) status() Status {
+func (e *entry) status() Status {
 	s := Status{
-		Name: l.name, State: l.state, Mode: l.options.Mode, OnFailure: l.options.OnFailure,
-		Answers: map[string]uint64{}, Failures: l.tally.failures.Load(), LastFailure: l.tally.lastFailure.Load(),
-		BusySeconds: time.Duration(l.tally.busy.Load()).Seconds(),
+		Name: e.name, State: e.state, Mode: e.options.Mode, OnFailure: e.options.OnFailure,
+		Answers: map[string]uint64{}, Failures: e.counters.failures.Load(), LastFailure: e.counters.lastFailure.Load(),
+		BusySeconds: time.Duration(e.counters.busy.Load()).Seconds(),
 	}
-	if l.module != nil {
-		s.SHA256, s.Loaded = l.running.sum, l.since
+	if e.module != nil {
+		s.SHA256, s.Loaded = e.running.sum, e.since
 	}
-	if l.problem != nil {
-		s.Problem = l.problem.Error()
+	if e.problem != nil {
+		s.Problem = e.problem.Error()
 	}
-	for action := range l.tally.answers {
-		s.Answers[sdk.Action(action).String()] = l.tally.answers[action].Load()
+	for action := range e.counters.answers {
+		s.Answers[sdk.Action(action).String()] = e.counters.answers[action].Load()
 	}
 	return s
 }
 
 // health gates readiness only on the first load. A faulty module does not, as
-// a load balancer would then take away the API that is needed to mend it.
+// a load balancer would then take away the API that is needed to fix it.
 func (c *Chain) health(context.Context) []health.Item {
 	s := c.current.Load()
 	if s == nil {
 		return []health.Item{{Name: "chain", Detail: "being loaded", Gates: true}}
 	}
 	var items []health.Item
-	if s.directory != nil && s.find(directoryLink) == nil {
-		items = append(items, health.Item{Name: directoryLink, Detail: s.directory.Error()})
+	if s.directory != nil && s.find(directoryEntry) == nil {
+		items = append(items, health.Item{Name: directoryEntry, Detail: s.directory.Error()})
 	}
-	for _, l := range s.links {
-		item := health.Item{Name: l.name}
-		switch last := l.tally.lastFailure.Load(); {
-		case l.problem != nil:
-			item.Detail = fmt.Sprintf("%s: %s", l.state, l.problem)
-		case last != nil && last.Time.After(l.since) && time.Since(last.Time) < recentFailure:
+	for _, e := range s.entries {
+		item := health.Item{Name: e.name}
+		switch last := e.counters.lastFailure.Load(); {
+		case e.problem != nil:
+			item.Detail = fmt.Sprintf("%s: %s", e.state, e.problem)
+		case last != nil && last.Time.After(e.since) && time.Since(last.Time) < recentFailure:
 			item.Detail = "a recent call failed: " + last.Cause
 		default:
-			item.Healthy, item.Detail = true, string(l.options.Mode)
+			item.Healthy, item.Detail = true, string(e.options.Mode)
 		}
 		items = append(items, item)
 	}

@@ -9,7 +9,7 @@ import (
 
 const (
 	// pollInterval catches what notifications miss: a directory that appears
-	// later, the target of a link, a network file system.
+	// later, the target of a symlink, a network file system.
 	pollInterval = time.Second
 	// settleTime lets a copy finish before its file is judged.
 	settleTime = 50 * time.Millisecond
@@ -22,10 +22,10 @@ func (c *Chain) Watch(ctx context.Context) {
 	dir := c.loader.live.Current().PluginsDir
 	watcher, err := fsnotify.NewWatcher()
 	var events <-chan fsnotify.Event
-	var faults <-chan error
+	var watchErrors <-chan error
 	if err == nil {
 		defer watcher.Close()
-		events, faults = watcher.Events, watcher.Errors
+		events, watchErrors = watcher.Events, watcher.Errors
 	}
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
@@ -38,7 +38,7 @@ func (c *Chain) Watch(ctx context.Context) {
 		case <-events:
 			settled.Reset(settleTime)
 			continue
-		case err := <-faults:
+		case err := <-watchErrors:
 			c.log.Debug("A change in the plugins directory may have gone unnoticed", "error", err)
 		case <-poll.C:
 		case <-settled.C:

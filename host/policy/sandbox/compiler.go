@@ -39,8 +39,8 @@ func limitsFor(binary []byte) compileLimits {
 }
 
 const (
-	// harmlessCost is so little that no shape of code makes it worth a process.
-	harmlessCost = 4096
+	// inProcessCost is so little that no shape of code makes it worth a process.
+	inProcessCost = 4096
 
 	// More than one is for the child alone, since a worker's panic cannot be recovered.
 	compileWorkers = 2
@@ -104,7 +104,7 @@ func compile(ctx context.Context, binary []byte, cacheDir string) (e *engine, co
 	return e, compiled, err
 }
 
-// compileDespiteCache is compile, but a damaged cache or a full disk is not held against the module.
+// compileDespiteCache is compile, but a damaged cache or a full disk does not fail the module.
 func compileDespiteCache(ctx context.Context, binary []byte, cacheDir string) (*engine, wazero.CompiledModule, error) {
 	e, compiled, err := compile(ctx, binary, cacheDir)
 	if err != nil && cacheDir != "" {
@@ -117,17 +117,17 @@ func compileDespiteCache(ctx context.Context, binary []byte, cacheDir string) (*
 	return e, compiled, nil
 }
 
-// compileApart returns nil once the module is known to compile within the limits.
-func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) error {
+// compileInChild returns nil once the module is known to compile within the limits.
+func compileInChild(ctx context.Context, checked *meter.Module, cacheDir string) error {
 	mark := filepath.Join(cacheDir, compiledMark)
-	if _, err := os.Stat(mark); err == nil && cacheDir != "" || checked.Cost <= harmlessCost {
+	if _, err := os.Stat(mark); err == nil && cacheDir != "" || checked.Cost <= inProcessCost {
 		return nil
 	}
 	limits := limitsFor(checked.Binary)
-	var said output
+	var stderr output
 	cmd := exec.CommandContext(ctx, self(), cacheDir)
 	cmd.Args[0], cmd.Env = compilerName, []string{}
-	cmd.Stdin, cmd.Stderr = bytes.NewReader(checked.Binary), &said
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(checked.Binary), &stderr
 	err := cmd.Run()
 	switch code := cmd.ProcessState.ExitCode(); {
 	case err == nil:
@@ -140,9 +140,9 @@ func compileApart(ctx context.Context, checked *meter.Module, cacheDir string) e
 	case code == exitTooLarge:
 		return fmt.Errorf("%w: more than %s of memory; make its functions smaller", meter.ErrTooCostly, FormatSize(limits.memory))
 	case code == exitInvalid:
-		return errors.New(string(said.text))
+		return errors.New(string(stderr.text))
 	}
-	return fmt.Errorf("the process that compiles it failed (%w) %s", err, firstLine(string(said.text)))
+	return fmt.Errorf("the process that compiles it failed (%w) %s", err, firstLine(string(stderr.text)))
 }
 
 // self returns this very program, on Linux even after an upgrade has replaced its file.

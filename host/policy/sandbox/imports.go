@@ -23,7 +23,7 @@ func caller(ctx context.Context) *instance { return ctx.Value(instanceKey{}).(*i
 // offerImports adds all that a module can call. WASI is there because language
 // runtimes need it to start; an instance is given no file, socket or variable.
 func offerImports(ctx context.Context, runtime wazero.Runtime) error {
-	// The meter cannot see what a host function costs, so each looks at the clock.
+	// The meter cannot see what a host function costs, so each reads the clock.
 	ctx = experimental.WithFunctionListenerFactory(ctx, experimental.FunctionListenerFactoryFunc(
 		func(api.FunctionDefinition) experimental.FunctionListener {
 			return experimental.FunctionListenerFunc(checkTime)

@@ -55,7 +55,7 @@ func (m *Module) instantiate() (*instance, error) {
 	in.begin(startTimeout)
 	var err error
 	if in.guest, err = m.engine.InstantiateModule(experimental.WithMemoryAllocator(in.ctx, &in.memory), m.compiled, config); err != nil {
-		return nil, fmt.Errorf("it does not start: %w", in.explain(err))
+		return nil, fmt.Errorf("it does not start: %w", in.cause(err))
 	}
 	in.buffer, in.decide = in.guest.ExportedFunction(exportBuffer), in.guest.ExportedFunction(exportDecide)
 	in.stackDepth = in.guest.ExportedGlobal(meter.StackGlobal).(api.MutableGlobal)
@@ -144,7 +144,7 @@ func (in *instance) call(f api.Function, argument uint64) (uint64, error) {
 	in.values[0] = argument
 	err := f.CallWithStack(in.ctx, in.values[:])
 	if err != nil {
-		err = in.explain(err)
+		err = in.cause(err)
 	}
 	for line := range bytes.Lines(in.output.text) {
 		if line = bytes.TrimSpace(line); len(line) > 0 {
@@ -161,8 +161,8 @@ func (in *instance) stop(cause error) {
 	panic(cause)
 }
 
-// explain turns wazero's account of a failed call into the cause.
-func (in *instance) explain(err error) error {
+// cause turns wazero's error for a failed call into one that an operator can act on.
+func (in *instance) cause(err error) error {
 	if in.memory.refused {
 		return fmt.Errorf("it reached its memory-limit of %s", FormatSize(int64(in.memory.limit)))
 	}

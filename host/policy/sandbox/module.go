@@ -25,7 +25,7 @@ var (
 	ErrSettings = errors.New("it refuses its settings")
 )
 
-// Options are the terms that a module runs on.
+// Options are the limits and settings of a module.
 type Options struct {
 	Timeout     time.Duration // of one decision
 	MemoryLimit int64         // of each instance, in bytes
@@ -91,7 +91,7 @@ func Load(ctx context.Context, binary []byte, options Options) (*Module, error) 
 		return nil, fmt.Errorf("it starts with %s of memory, above its memory-limit of %s", FormatSize(checked.Memory), FormatSize(options.MemoryLimit))
 	}
 	if !options.Trusted {
-		if err := compileApart(ctx, checked, options.CacheDir); err != nil {
+		if err := compileInChild(ctx, checked, options.CacheDir); err != nil {
 			return nil, err
 		}
 	}
@@ -122,9 +122,9 @@ func (m *Module) start(imports []meter.Import) error {
 }
 
 // Decide puts a request, in its wire form, to the module and checks the answer.
-// It runs for the module's timeout, or for most if that is shorter.
-func (m *Module) Decide(request []byte, most time.Duration) (Answer, error) {
-	timeout := min(m.options.Timeout, most)
+// It runs for the module's timeout, or for limit if that is shorter.
+func (m *Module) Decide(request []byte, limit time.Duration) (Answer, error) {
+	timeout := min(m.options.Timeout, limit)
 	s, err := m.pool.acquire(timeout + stallAllowance)
 	if err != nil {
 		return Answer{}, err

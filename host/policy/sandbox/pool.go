@@ -15,7 +15,7 @@ const (
 
 var errBusy = errors.New("all its instances stayed busy; it is too slow for this many connections")
 
-// pool lends out a module's instances, and starts one only when the others are
+// pool hands out a module's instances, and starts one only when the others are
 // busy. A channel would do, but would pass instances and its own lock between
 // cores on every call.
 type pool struct {
@@ -39,11 +39,11 @@ func newPool(start func() (*instance, error)) *pool {
 }
 
 // acquire returns a locked slot with a running instance.
-func (p *pool) acquire(patience time.Duration) (*slot, error) {
+func (p *pool) acquire(maxWait time.Duration) (*slot, error) {
 	s, _ := p.recent.Get().(*slot)
 	if s == nil || !s.mu.TryLock() {
 		if s = p.tryAny(); s == nil {
-			s = p.await(patience)
+			s = p.await(maxWait)
 		}
 	}
 	var err error
@@ -71,10 +71,10 @@ func (p *pool) tryAny() *slot {
 	return nil
 }
 
-func (p *pool) await(patience time.Duration) *slot {
+func (p *pool) await(maxWait time.Duration) *slot {
 	p.waiting.Add(1)
 	defer p.waiting.Add(-1)
-	timer := time.NewTimer(patience)
+	timer := time.NewTimer(maxWait)
 	defer timer.Stop()
 	for {
 		if s := p.tryAny(); s != nil {

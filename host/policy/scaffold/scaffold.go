@@ -3,6 +3,7 @@ package scaffold
 
 import (
 	"bytes"
+	"cmp"
 	"embed"
 	"errors"
 	"fmt"
@@ -44,42 +45,32 @@ func Write(dir string) (name string, err error) {
 	if entries, err := os.ReadDir(dir); len(entries) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return "", fmt.Errorf("%s exists and is not an empty folder; choose another name", dir)
 	}
-	files, err := projectFiles(name)
-	if err != nil {
-		return "", err
-	}
-	for file, content := range files {
+	write := func(file string, content []byte) error {
 		target := filepath.Join(dir, file)
-		if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
-			return "", err
-		}
-		if err := os.WriteFile(target, content, 0o644); err != nil {
-			return "", err
-		}
+		return cmp.Or(os.MkdirAll(filepath.Dir(target), 0o755), os.WriteFile(target, content, 0o644))
 	}
-	return name, nil
-}
-
-func projectFiles(name string) (map[string][]byte, error) {
-	files := map[string][]byte{path.Join(sdkDir, "go.mod"): []byte(sdkModule)}
-	return files, errors.Join(
-		eachFile(template, func(file string, content []byte) {
-			files[strings.TrimSuffix(path.Base(file), templateSuffix)] = bytes.ReplaceAll(content, []byte(placeholder), []byte(name))
+	return name, cmp.Or(
+		write(path.Join(sdkDir, "go.mod"), []byte(sdkModule)),
+		eachFile(template, func(file string, content []byte) error {
+			return write(strings.TrimSuffix(path.Base(file), templateSuffix), bytes.ReplaceAll(content, []byte(placeholder), []byte(name)))
 		}),
-		eachFile(sdk.Source, func(file string, content []byte) {
-			if !strings.HasSuffix(file, "_test.go") && file != "source.go" {
-				files[path.Join(sdkDir, "sdk", file)] = content
+		eachFile(sdk.Source, func(file string, content []byte) error {
+			if strings.HasSuffix(file, "_test.go") || file == "source.go" {
+				return nil
 			}
+			return write(path.Join(sdkDir, "sdk", file), content)
 		}))
 }
 
-func eachFile(tree fs.FS, visit func(file string, content []byte)) error {
+func eachFile(tree fs.FS, visit func(file string, content []byte) error) error {
 	return fs.WalkDir(tree, ".", func(file string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
 		content, err := fs.ReadFile(tree, file)
-		visit(file, content)
-		return err
+		if err != nil {
+			return err
+		}
+		return visit(file, content)
 	})
 }

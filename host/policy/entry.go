@@ -2,13 +2,14 @@ package policy
 
 import (
 	"bytes"
+	"strings"
 	"time"
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/policy/sandbox"
 )
 
-// State says how a module stands.
+// State says whether a module runs as it was asked to.
 type State string
 
 // The states of a module.
@@ -24,42 +25,40 @@ const (
 	StateRejected State = "rejected"
 )
 
-// link is one place in the chain. It never changes once it is published.
-type link struct {
-	name    string
-	state   State
-	problem error // nil only in StateActive
-	options config.Policy
-	tally   *tally // outlives the link, for as long as the name is in the chain
+// entry is one module of the chain. It never changes once it is published.
+type entry struct {
+	name     string
+	state    State
+	problem  error // nil only in StateActive
+	options  config.Policy
+	counters *counters // outlives the entry, for as long as the name is in the chain
 
 	// What runs; module is nil in StateFailed and StateRejected.
 	module  *sandbox.Module
 	running content
 	since   time.Time
 
-	// What was last asked for, so that a bad file is not compiled at every look.
+	// What was last asked for, so that a bad file is not compiled at every scan.
 	triedFile    string
 	triedOptions config.Policy
 }
 
-func (l *link) ask(request []byte, timeLeft time.Duration) (sandbox.Answer, error) {
+func (e *entry) builtin() bool { return strings.HasPrefix(e.name, builtinPrefix) }
+
+func (e *entry) ask(request []byte, timeLeft time.Duration) (sandbox.Answer, error) {
 	switch {
-	case l.module == nil:
-		return sandbox.Answer{}, l.problem
-	case l.builtin():
+	case e.module == nil:
+		return sandbox.Answer{}, e.problem
+	case e.builtin():
 		// It is what on-failure: pass falls back on, however late that is.
-		timeLeft = l.options.Timeout
+		timeLeft = e.options.Timeout
 	case timeLeft <= 0:
 		return sandbox.Answer{}, errNoTime
 	}
-	return l.module.Decide(request, timeLeft)
+	return e.module.Decide(request, timeLeft)
 }
 
 // sameSandbox reports whether a loaded module can go on under other options.
 func sameSandbox(a, b config.Policy) bool {
 	return a.Timeout == b.Timeout && a.MemoryLimit == b.MemoryLimit && bytes.Equal(a.Settings, b.Settings)
-}
-
-func sameOptions(a, b config.Policy) bool {
-	return sameSandbox(a, b) && a.Mode == b.Mode && a.OnFailure == b.OnFailure && a.SHA256 == b.SHA256
 }

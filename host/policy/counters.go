@@ -18,8 +18,8 @@ const (
 	reportBurst      = 100
 )
 
-// tally counts one module's answers, and logs those that no connection shows.
-type tally struct {
+// counters count one module's answers, and log those that no connection shows.
+type counters struct {
 	answers     [sdk.ActionTunnelAny + 1]atomic.Uint64
 	busy        atomic.Int64 // nanoseconds
 	failures    atomic.Uint64
@@ -33,20 +33,22 @@ type Failure struct {
 	Cause string    `json:"cause"`
 }
 
-func newTally() *tally { return &tally{reports: rate.NewLimiter(reportsPerSecond, reportBurst)} }
+func newCounters() *counters {
+	return &counters{reports: rate.NewLimiter(reportsPerSecond, reportBurst)}
+}
 
-func (t *tally) record(log *slog.Logger, r *sdk.Request, step Step) {
-	t.busy.Add(int64(step.Took))
+func (c *counters) record(log *slog.Logger, r *sdk.Request, step Step) {
+	c.busy.Add(int64(step.Took))
 	if step.Err != nil {
-		t.failures.Add(1)
-		t.lastFailure.Store(&Failure{time.Now(), step.Err.Error()})
-		if t.reports.Allow() {
+		c.failures.Add(1)
+		c.lastFailure.Store(&Failure{time.Now(), step.Err.Error()})
+		if c.reports.Allow() {
 			log.Warn("Policy failed", "policy", step.Module, "target", target(r), "error", step.Err)
 		}
 		return
 	}
-	t.answers[step.Decision.Action].Add(1)
-	if step.Monitor && step.Decision.Action != sdk.ActionPass && t.reports.Allow() {
+	c.answers[step.Decision.Action].Add(1)
+	if step.Monitor && step.Decision.Action != sdk.ActionPass && c.reports.Allow() {
 		log.Info("Policy in monitor mode would have decided", "policy", step.Module, "target", target(r), "decision", step.Decision.String())
 	}
 }
