@@ -75,7 +75,7 @@ func (w *writers) waitProgress(t *testing.T, servers ...*lab.Server) {
 // check needs the writers stopped.
 func (w *writers) check(t *testing.T, s *lab.Server) {
 	t.Helper()
-	list, err := s.Client(t).CoreV1().ConfigMaps(metav1.NamespaceDefault).List(patient(t), metav1.ListOptions{})
+	list, err := s.Client(t).CoreV1().ConfigMaps(metav1.NamespaceDefault).List(waitContext(t), metav1.ListOptions{})
 	must(t, err)
 	have := map[string]bool{}
 	for _, object := range list.Items {

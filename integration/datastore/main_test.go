@@ -122,8 +122,8 @@ func waitVoters(t *testing.T, s *lab.Server, names ...string) {
 	})
 }
 
-func patient(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+func waitContext(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), lab.WaitLimit)
 	t.Cleanup(cancel)
 	return ctx
 }

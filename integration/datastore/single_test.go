@@ -59,7 +59,7 @@ func TestOneServerIsRestored(t *testing.T) {
 			}
 		}
 	})
-	seen, err := h.Etcd(t).Put(patient(t), "/seen", "")
+	seen, err := h.Etcd(t).Put(waitContext(t), "/seen", "")
 	must(t, err)
 	server.Stop(t)
 
@@ -111,21 +111,21 @@ func TestOneServerIsRestored(t *testing.T) {
 		if got := members(t, server); len(got) != 1 || got[0].PeerURL != "https://"+h.Address(2380) {
 			t.Fatalf("%+v", got)
 		}
-		seen, err = h.Etcd(t).Put(patient(t), "/seen", "")
+		seen, err = h.Etcd(t).Put(waitContext(t), "/seen", "")
 		must(t, err)
 		server.Stop(t)
 	})
 	// ahead checks the server's revision against all that clients have seen.
 	ahead := func(t *testing.T, s *lab.Server) {
 		client := s.Host.Etcd(t)
-		now, err := client.Get(patient(t), "/seen")
+		now, err := client.Get(waitContext(t), "/seen")
 		if must(t, err); now.Header.Revision <= seen.Header.Revision {
 			t.Fatalf("the revision is %d, and a client has seen %d", now.Header.Revision, seen.Header.Revision)
 		}
-		if watch := <-client.Watch(patient(t), "/seen", clientv3.WithRev(seen.Header.Revision+1)); !errors.Is(watch.Err(), rpctypes.ErrCompacted) {
+		if watch := <-client.Watch(waitContext(t), "/seen", clientv3.WithRev(seen.Header.Revision+1)); !errors.Is(watch.Err(), rpctypes.ErrCompacted) {
 			t.Fatalf("an old watch got %v, want it told of a compaction", watch.Err())
 		}
-		seen, err = client.Put(patient(t), "/seen", "")
+		seen, err = client.Put(waitContext(t), "/seen", "")
 		must(t, err)
 	}
 	t.Run("over a corrupt database, and ahead of every client", func(t *testing.T) {
@@ -178,12 +178,12 @@ func TestAKilledResetLeavesTheOldDataOrTheNew(t *testing.T) {
 				server.WaitLog(t, etcdReady)
 				lab.Eventually(t, "the server's port", func() error { return connect(t, h, h.Address(6443)) })
 				client := h.Etcd(t)
-				resp, err := client.Get(patient(t), "/registry/example")
+				resp, err := client.Get(waitContext(t), "/registry/example")
 				must(t, err)
 				return client, resp
 			}
 			client, _ := start()
-			_, err := client.Put(patient(t), "/registry/example", "old")
+			_, err := client.Put(waitContext(t), "/registry/example", "old")
 			must(t, err)
 			h.Reboot(t)
 			h.Run(t, "cp", "-a", h.DataDir, "template").OK(t)

@@ -55,7 +55,7 @@ func startStepper(t *testing.T, h *lab.Host, args []string) *stepper {
 func (s *stepper) hold(t *testing.T) bool {
 	t.Helper()
 	writing := fmt.Sprintf("%d 0x2 ", unix.SYS_WRITE)
-	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
+	for deadline := time.Now().Add(lab.WaitLimit); time.Now().Before(deadline); {
 		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/syscall", s.cmd.Process.Pid))
 		for _, thread := range threads {
 			if call, _ := os.ReadFile(thread); strings.HasPrefix(string(call), writing) {

@@ -118,7 +118,7 @@ func (s bootSpec) mountForPods() error {
 	steps := []func() error{
 		func() error { return s.overlay("/usr", s.Tools+"/usr:/usr") },
 		func() error { return s.overlay("/opt", "/opt") },
-		s.shieldSysctls,
+		s.protectSysctls,
 		mountCgroups,
 		func() error { return mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "") },
 	}
@@ -130,9 +130,9 @@ func (s bootSpec) mountForPods() error {
 	return nil
 }
 
-// shieldSysctls keeps a kubelet from changing settings that hold for the whole
+// protectSysctls keeps a kubelet from changing settings that hold for the whole
 // machine, by showing it plain files with the values that it wants.
-func (s bootSpec) shieldSysctls() error {
+func (s bootSpec) protectSysctls() error {
 	for _, dir := range []string{"/proc/sys/vm", "/proc/sys/kernel", "/proc/sys/fs"} {
 		if err := errors.Join(bind(dir, dir), mount("", dir, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")); err != nil {
 			return err

@@ -44,7 +44,7 @@ func (d *delayLine) insert(hub *Host, port string) error {
 	return hub.InNetwork(func() (err error) {
 		veth := netlink.NewVeth(linkAttrs(near))
 		veth.PeerName = far
-		if err := errors.Join(netlink.LinkAdd(veth), setUp(near), plugIn(far), onLink(port, netlink.LinkSetNoMaster)); err != nil {
+		if err := errors.Join(netlink.LinkAdd(veth), setUp(near), addPort(far), onLink(port, netlink.LinkSetNoMaster)); err != nil {
 			return err
 		}
 		if d.host, err = packetSocket(port); err != nil {

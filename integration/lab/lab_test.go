@@ -53,7 +53,7 @@ func dial(from *lab.Host, ip netip.Addr, limit time.Duration) error {
 
 func wantReach(t *testing.T, from, to *lab.Host) {
 	t.Helper()
-	if err := errors.Join(dial(from, to.IP, lab.Patience), dial(from, to.IP6, lab.Patience)); err != nil {
+	if err := errors.Join(dial(from, to.IP, lab.WaitLimit), dial(from, to.IP6, lab.WaitLimit)); err != nil {
 		t.Fatalf("%s to %s: %v", from.Name, to.Name, err)
 	}
 }
@@ -78,12 +78,12 @@ func TestNetworkHasNoWayOut(t *testing.T) {
 
 	pod := netip.MustParseAddr("10.42.11.2")
 	b.AddAddress(t, pod.String())
-	if err := dial(a, pod, lab.Patience); !errors.Is(err, syscall.ENETUNREACH) {
+	if err := dial(a, pod, lab.WaitLimit); !errors.Is(err, syscall.ENETUNREACH) {
 		t.Fatalf("dial without a route: %v", err)
 	}
 	wantSilence(t, a, lab.Blackhole)
 	a.AddRoute(t, b.PodCIDR(), b)
-	if err := dial(a, pod, lab.Patience); err != nil {
+	if err := dial(a, pod, lab.WaitLimit); err != nil {
 		t.Fatalf("dial with a route: %v", err)
 	}
 }

@@ -41,7 +41,7 @@ func (h *Host) connect() error {
 	err = h.lab.Hub.InNetwork(func() error {
 		veth := netlink.NewVeth(linkAttrs(h.port()))
 		veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = uplink, h.mac(), netlink.NsFd(namespace.Fd())
-		return errors.Join(netlink.LinkAdd(veth), plugIn(h.port()))
+		return errors.Join(netlink.LinkAdd(veth), addPort(h.port()))
 	})
 	if err != nil {
 		return err
@@ -97,8 +97,8 @@ func onLink(name string, work func(netlink.Link) error) error {
 
 func setUp(name string) error { return onLink(name, netlink.LinkSetUp) }
 
-// plugIn puts one of the hub's links on the bridge.
-func plugIn(name string) error {
+// addPort puts one of the hub's links on the bridge.
+func addPort(name string) error {
 	return onLink(uplink, func(bridge netlink.Link) error {
 		return onLink(name, func(port netlink.Link) error {
 			return errors.Join(netlink.LinkSetMaster(port, bridge), netlink.LinkSetUp(port))
@@ -191,7 +191,7 @@ func (h *Host) Listen(t T, address string) (listener net.Listener) {
 func (h *Host) Serve(t T, address string, handler http.Handler) io.Closer {
 	t.Helper()
 	listener := h.Listen(t, address)
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: Patience}
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: WaitLimit}
 	h.closeAtPowerOff(server)
 	go func() { _ = server.Serve(listener) }() // always an error, at Close too
 	return server

@@ -87,7 +87,7 @@ func (r Result) Fails(t T, parts ...string) {
 	}
 }
 
-// Run runs a program on the host to its end, which must come within [Patience].
+// Run runs a program on the host to its end, which must come within [WaitLimit].
 func (h *Host) Run(t T, args ...string) Result {
 	t.Helper()
 	return h.RunInput(t, "", args...)
@@ -97,7 +97,7 @@ func (h *Host) Run(t T, args ...string) Result {
 func (h *Host) RunInput(t T, input string, args ...string) Result {
 	t.Helper()
 	// Not the test's context, which has ended by the time that its clean-ups run.
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), WaitLimit)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
@@ -165,7 +165,7 @@ func (p *Process) Wait(t T) int {
 	t.Helper()
 	select {
 	case <-p.done:
-	case <-time.After(Patience):
+	case <-time.After(WaitLimit):
 		p.Signal(t, syscall.SIGQUIT) // a Go program writes its stacks to the log
 		t.Fatalf("%s did not end", p.name())
 	}

@@ -40,7 +40,7 @@ func dispatch(run func() int, needs []*Need) int {
 	case scratch() == "":
 		code, err = runSandbox(append([]*Need{Postern}, needs...))
 	default:
-		if err = furnishSandbox(); err == nil {
+		if err = setUpSandbox(); err == nil {
 			code = run()
 		}
 	}
@@ -93,7 +93,7 @@ func runSandbox(needs []*Need) (code int, err error) {
 	return cmd.ProcessState.ExitCode(), nil
 }
 
-func furnishSandbox() error {
+func setUpSandbox() error {
 	if err := detachMounts(); err != nil {
 		return noNamespaces(err)
 	}

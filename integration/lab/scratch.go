@@ -20,11 +20,11 @@ const (
 func scratch() string { return os.Getenv(envScratch) }
 
 func makeScratch() (dir string, remove func() error, err error) {
-	sweepScratch()
+	removeStaleScratch()
 	if dir, err = os.MkdirTemp("", scratchPrefix); err != nil {
 		return "", nil, err
 	}
-	// The lock gets its name only once it is held, or a sweep could take it first.
+	// The lock gets its name only once it is held, or another run could remove it as stale.
 	owner, err := os.CreateTemp(dir, "")
 	if err == nil {
 		err = errors.Join(unix.Flock(int(owner.Fd()), unix.LOCK_EX), os.Rename(owner.Name(), filepath.Join(dir, ownerFile)),
@@ -40,8 +40,8 @@ func removeScratch(dir string) error {
 	return errors.Join(removeCgroups(filepath.Base(dir)+"-*"), os.RemoveAll(dir))
 }
 
-// sweepScratch removes what this user's earlier runs left when they were killed with SIGKILL.
-func sweepScratch() {
+// removeStaleScratch removes what this user's earlier runs left when they were killed with SIGKILL.
+func removeStaleScratch() {
 	dirs, _ := filepath.Glob(filepath.Join(os.TempDir(), scratchPrefix+"*"))
 	for _, dir := range dirs {
 		var stat unix.Stat_t

@@ -20,13 +20,13 @@ type T interface {
 	Skipf(format string, args ...any)
 }
 
-// Patience bounds every wait. Only a failing test spends it, so it allows for a busy machine.
-const Patience = 3 * time.Minute
+// WaitLimit bounds every wait. Only a failing test reaches it, so it allows for a busy machine.
+const WaitLimit = 3 * time.Minute
 
-// Eventually calls check until it returns nil, and fails with its last error after [Patience].
+// Eventually calls check until it returns nil, and fails with its last error after [WaitLimit].
 func Eventually(t T, what string, check func() error) {
 	t.Helper()
-	Within(t, Patience, what, check)
+	Within(t, WaitLimit, what, check)
 }
 
 // Within is [Eventually] with a limit of the caller's.

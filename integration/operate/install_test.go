@@ -113,7 +113,7 @@ func startService(t *testing.T, h *lab.Host, prefix, role string) *lab.Process {
 	h.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "NOTIFY_SOCKET=" + socket}
 	service := h.Start(t, filepath.Join(prefix, "bin/postern"), role)
 	service.WaitLog(t, "Postern "+role+" is ready")
-	must(t, systemd.SetReadDeadline(time.Now().Add(lab.Patience)))
+	must(t, systemd.SetReadDeadline(time.Now().Add(lab.WaitLimit)))
 	for message := make([]byte, 4096); ; {
 		n, err := systemd.Read(message)
 		must(t, err)

@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// patience bounds each connection from its start, unless the caller sets another deadline.
-const patience = 3 * time.Minute
+// connectionTimeout bounds each connection from its start, unless the caller sets another deadline.
+const connectionTimeout = 3 * time.Minute
 
 // Route is a target as reached through a proxy's Unix socket.
 type Route struct{ Socket, Target string }
@@ -31,7 +31,7 @@ func (r Route) Ask() (*net.UnixConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	_ = c.SetDeadline(time.Now().Add(patience))
+	_ = c.SetDeadline(time.Now().Add(connectionTimeout))
 	if _, err := fmt.Fprintf(c, "CONNECT %s HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n", r.Target); err != nil {
 		_ = c.Close()
 		return nil, err
