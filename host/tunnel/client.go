@@ -46,16 +46,14 @@ type Client struct {
 	instance string
 	changed  signal
 	released signal // a stream has ended
-	// greeting makes handshakes take turns, so that two addresses of one server yield one session.
-	greeting   chan struct{}
-	settingsMu sync.Mutex // keeps OnSettings calls apart
-	serving    sync.WaitGroup
+	// handshaking makes handshakes take turns, so that two addresses of one server yield one session.
+	handshaking chan struct{}
+	settingsMu  sync.Mutex // keeps OnSettings calls apart
+	serving     sync.WaitGroup
 
-	mu        sync.Mutex
-	sessions  map[*agentSession]struct{}
-	wanted    []ServerInfo
-	changedAt time.Time
-	flaps     int // sessions in a row that ended soon after they began
+	mu       sync.Mutex
+	sessions map[*agentSession]struct{}
+	wanted   []ServerInfo
 }
 
 // NewClient returns a client that does nothing until Run.
@@ -63,14 +61,14 @@ func NewClient(options ClientOptions) *Client {
 	options.Drain = cmp.Or(options.Drain, DefaultDrain)
 	options.Log = cmp.Or(options.Log, slog.Default())
 	return &Client{
-		options: options, limits: defaultLimits(), instance: rand.Text(), greeting: make(chan struct{}, 1),
-		sessions: map[*agentSession]struct{}{}, wanted: slices.Clone(options.Known), changedAt: time.Now(),
+		options: options, limits: defaultLimits(), instance: rand.Text(), handshaking: make(chan struct{}, 1),
+		sessions: map[*agentSession]struct{}{}, wanted: slices.Clone(options.Known),
 	}
 }
 
 // Run connects and reconnects until ctx ends, then drains and returns. Dial must keep working until then.
 func (c *Client) Run(ctx context.Context) {
-	var tending sync.WaitGroup
+	var connecting sync.WaitGroup
 	stops := map[string]context.CancelFunc{}
 	for ctx.Err() == nil {
 		changed, addresses := c.changed.next(), c.addresses()
@@ -84,7 +82,7 @@ func (c *Client) Run(ctx context.Context) {
 			if stops[address] == nil {
 				ctx, stop := context.WithCancel(ctx)
 				stops[address] = stop
-				tending.Go(func() { c.tend(ctx, address) })
+				connecting.Go(func() { c.keepConnected(ctx, address) })
 			}
 		}
 		select {
@@ -92,7 +90,7 @@ func (c *Client) Run(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	}
-	tending.Wait()
+	connecting.Wait()
 
 	var draining sync.WaitGroup
 	for _, session := range c.allSessions() {
@@ -163,7 +161,7 @@ func (c *Client) needs(address string) bool {
 }
 
 // update changes the sessions or their settings. The servers to hold sessions to
-// are those that any connected server lists; with none connected, the last list stands.
+// are those that any connected server lists; with none connected, the last list is kept.
 func (c *Client) update(change func()) {
 	c.mu.Lock()
 	change()
@@ -178,7 +176,6 @@ func (c *Client) update(change func()) {
 	if len(wanted) > 0 {
 		c.wanted = wanted
 	}
-	c.changedAt = time.Now()
 	c.mu.Unlock()
 	c.changed.fire()
 }

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/gorilla/websocket"
+	"golang.org/x/time/rate"
 
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/supervisor"
@@ -19,17 +21,17 @@ import (
 
 const (
 	handshakeTimeout = 15 * time.Second
-	// greetingWait is how long a handshake waits its turn behind one that hangs.
-	greetingWait = 2 * time.Second
+	// handshakeTurnWait is how long a handshake waits its turn behind one that hangs.
+	handshakeTurnWait = 2 * time.Second
 
 	shortestPause = 100 * time.Millisecond
 	// longestPause keeps an agent's return within seconds of its server's or its link's.
 	longestPause = 2 * time.Second
 	// longestSearchPause applies while an address leads only to servers that have a session already.
 	longestSearchPause = 15 * time.Second
-	// steadyAfter is the age below which a session's end counts as a flap.
-	steadyAfter   = 5 * time.Second
-	complainEvery = 30 * time.Second
+	// steadyAfter is how long the sessions must stay as they are for the back-off to start anew.
+	steadyAfter = 5 * time.Second
+	warnEvery   = 30 * time.Second
 )
 
 // declined is a server's answer other than 101.
@@ -44,10 +46,7 @@ func (d *declined) Error() string {
 
 func readDeclined(response *http.Response) error {
 	words, _ := io.ReadAll(io.LimitReader(response.Body, maxDetail))
-	if n := len(words); n > 0 && words[n-1] == '\n' {
-		words = words[:n-1]
-	}
-	return &declined{response.StatusCode, plaintext.Line(string(words), maxDetail)}
+	return &declined{response.StatusCode, plaintext.Line(strings.TrimSuffix(string(words), "\n"), maxDetail)}
 }
 
 func statusOf(err error) int {
@@ -57,69 +56,52 @@ func statusOf(err error) int {
 	return 0
 }
 
-// tend dials one address whenever that may yield a missing session.
-func (c *Client) tend(ctx context.Context, address string) {
-	var complained time.Time
-	var err error
-	for first := true; c.awaitTurn(ctx, address, first, statusOf(err)); first = false {
-		err = c.connect(ctx, address)
-		if err == nil || ctx.Err() != nil || statusOf(err) == http.StatusConflict {
-			complained = time.Time{}
-			continue
-		}
-		if time.Since(complained) > complainEvery {
-			complained = time.Now()
-			c.options.Log.Warn("Cannot open a tunnel; trying again", "server", address, "error", err)
-		}
-		if statusOf(err) == http.StatusUnauthorized && c.options.OnRejected != nil {
-			c.options.OnRejected(err)
-		}
+// newBackOff grows from shortest to longest. Its jitter keeps agents that lost a server together from returning together.
+func newBackOff(shortest, longest time.Duration, multiplier float64) *backoff.ExponentialBackOff {
+	return &backoff.ExponentialBackOff{
+		InitialInterval: shortest * 3 / 4, MaxInterval: longest * 3 / 4, RandomizationFactor: 1.0 / 3, Multiplier: multiplier,
 	}
 }
 
-// awaitTurn waits until address is needed and a pause has passed. It returns false once ctx ends.
-func (c *Client) awaitTurn(ctx context.Context, address string, first bool, lastStatus int) bool {
-	var due time.Time
-	for ctx.Err() == nil {
-		changed := c.changed.next()
-		var timer <-chan time.Time
-		switch {
-		case !c.needs(address):
-			due, first, lastStatus = time.Time{}, false, 0
-		case first || !due.IsZero() && !time.Now().Before(due):
-			return true
-		default:
-			c.mu.Lock()
-			next := time.Now().Add(jitter(pause(time.Since(c.changedAt), c.flaps, lastStatus)))
-			c.mu.Unlock()
-			if due.IsZero() || next.Before(due) {
-				due = next
-			}
-			timer = time.After(time.Until(due))
+// keepConnected dials one address whenever that may yield a missing session.
+func (c *Client) keepConnected(ctx context.Context, address string) {
+	retry := newBackOff(shortestPause, longestPause, 1.5)
+	search := newBackOff(shortestPause, longestSearchPause, 1.05)
+	refused := newBackOff(longestPause, longestPause, 1)
+	warnings := rate.Sometimes{Interval: warnEvery}
+	for due, changed, changedAt := time.After(0), c.changed.next(), time.Now(); ctx.Err() == nil; {
+		if !c.needs(address) {
+			due = nil
+		} else if due == nil {
+			due = time.After(retry.NextBackOff())
 		}
 		select {
-		case <-changed:
-		case <-timer:
 		case <-ctx.Done():
+		case <-changed:
+			if search.Reset(); time.Since(changedAt) > steadyAfter {
+				retry.Reset()
+				due = nil
+			}
+			changed, changedAt = c.changed.next(), time.Now()
+		case <-due:
+			err := c.connect(ctx, address)
+			switch due = nil; {
+			case err == nil || ctx.Err() != nil:
+				warnings = rate.Sometimes{Interval: warnEvery}
+				continue
+			case statusOf(err) == http.StatusConflict:
+				due = time.After(search.NextBackOff())
+				continue
+			case statusOf(err) != 0:
+				due = time.After(refused.NextBackOff())
+			}
+			warnings.Do(func() { c.options.Log.Warn("Cannot open a tunnel; trying again", "server", address, "error", err) })
+			if statusOf(err) == http.StatusUnauthorized && c.options.OnRejected != nil {
+				c.options.OnRejected(err)
+			}
 		}
 	}
-	return false
 }
-
-// pause grows with the time for which nothing has changed.
-func pause(unchanged time.Duration, flaps, lastStatus int) time.Duration {
-	shortest := min(shortestPause<<min(flaps, 8), longestPause)
-	switch lastStatus {
-	case 0:
-		return min(max(unchanged/2, shortest), longestPause)
-	case http.StatusConflict:
-		return min(max(unchanged/16, shortest), longestSearchPause)
-	}
-	return longestPause
-}
-
-// jitter keeps agents that lost a server together from returning together.
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2) }
 
 func (c *Client) header() http.Header {
 	if c.options.Header != nil {
@@ -137,15 +119,15 @@ func (c *Client) connect(ctx context.Context, address string) error {
 		return err
 	}
 	select {
-	case c.greeting <- struct{}{}:
-		defer func() { <-c.greeting }()
-	case <-time.After(greetingWait):
+	case c.handshaking <- struct{}{}:
+		defer func() { <-c.handshaking }()
+	case <-time.After(handshakeTurnWait):
 	case <-ctx.Done():
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	keep := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(longAgo) })
-	ws, greeting, err := c.upgrade(conn, address)
+	ws, handshake, err := c.upgrade(conn, address)
 	if !keep() {
 		err = fmt.Errorf("no answer to the handshake: %w", ctx.Err())
 	}
@@ -153,16 +135,16 @@ func (c *Client) connect(ctx context.Context, address string) error {
 		_ = conn.Close()
 		return err
 	}
-	return c.start(ctx, ws, address, greeting)
+	return c.start(ctx, ws, address, handshake)
 }
 
 func (c *Client) upgrade(conn net.Conn, address string) (*websocket.Conn, welcome, error) {
-	greeting := hello{Version: version.String(), Instance: c.instance}
+	handshake := hello{Version: version.String(), Instance: c.instance}
 	for _, server := range c.Connected() {
-		greeting.Have = append(greeting.Have, server.ID)
+		handshake.Have = append(handshake.Have, server.ID)
 	}
 	header := c.header()
-	header.Set(helloHeader, encodeHeader(greeting))
+	header.Set(helloHeader, encodeHeader(handshake))
 	dialer := websocket.Dialer{
 		NetDialTLSContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil },
 		Subprotocols:      []string{sessionProtocol},
@@ -186,14 +168,14 @@ func (c *Client) upgrade(conn net.Conn, address string) (*websocket.Conn, welcom
 }
 
 // start serves a new session, and lists it once the server's first ping shows that the server has.
-func (c *Client) start(ctx context.Context, ws *websocket.Conn, address string, greeting welcome) (err error) {
-	session := newAgentSession(c, ServerInfo{ID: greeting.Server, Address: address})
+func (c *Client) start(ctx context.Context, ws *websocket.Conn, address string, handshake welcome) (err error) {
+	session := newAgentSession(c, ServerInfo{ID: handshake.Server, Address: address})
 	if session.link, err = newLink(ws, &c.limits, session, session.accept); err != nil {
 		return err
 	}
 	ws.SetPingHandler(session.onPing)
 	ws.SetPongHandler(session.onPong)
-	c.apply(session, greeting)
+	c.apply(session, handshake)
 	c.serving.Go(session.serve)
 	select {
 	case <-session.listed:

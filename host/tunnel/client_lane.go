@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/supervisor"
 )
@@ -20,7 +22,7 @@ const (
 	laneAttempts = 16
 )
 
-func (as *agentSession) steer(s *Stream, kind frameKind, payload []byte) error {
+func (as *agentSession) onLaneFrame(s *Stream, kind frameKind, payload []byte) error {
 	if kind == frameStay {
 		return fmt.Errorf("%w: a server declined a lane", errProtocol)
 	}
@@ -40,10 +42,13 @@ func (as *agentSession) move(s *Stream, ticket string) {
 		case <-ctx.Done():
 		}
 	}()
-	lane, err := as.openLane(ctx, ticket)
-	for attempt := 1; attempt < laneAttempts && statusOf(err) == http.StatusMisdirectedRequest; attempt++ {
-		lane, err = as.openLane(ctx, ticket)
-	}
+	lane, err := backoff.Retry(ctx, func() (*lane, error) {
+		lane, err := as.openLane(ctx, ticket)
+		if statusOf(err) != http.StatusMisdirectedRequest {
+			err = backoff.Permanent(err)
+		}
+		return lane, err
+	}, backoff.WithBackOff(&backoff.ZeroBackOff{}), backoff.WithMaxTries(laneAttempts))
 	switch {
 	case err == nil && s.attach(lane):
 		s.switchToLane()

@@ -20,35 +20,30 @@ type agentSession struct {
 	// welcome is written under both the client's settingsMu and its mu.
 	welcome welcome
 
-	listed   chan struct{} // closed at the server's first ping
-	heeded   chan struct{} // closed when the server has answered noticeDraining
-	done     chan struct{}
-	list     sync.Once
-	heed     sync.Once
-	unpinged atomic.Int32 // heartbeats since the server's last ping
+	listed     chan struct{} // closed at the server's first ping
+	drainAcked chan struct{} // closed when the server has answered noticeDraining
+	done       chan struct{}
+	list       sync.Once
+	ackDrain   sync.Once
+	unpinged   atomic.Int32 // heartbeats since the server's last ping
 
-	// intake is held to admit a stream, so that none slips in after closing is set.
-	intake  sync.RWMutex
+	// admitMu is held to admit a stream, so that none slips in after closing is set.
+	admitMu sync.RWMutex
 	closing bool
 }
 
 func newAgentSession(c *Client, server ServerInfo) *agentSession {
 	return &agentSession{
 		client: c, server: server,
-		listed: make(chan struct{}), heeded: make(chan struct{}), done: make(chan struct{}),
+		listed: make(chan struct{}), drainAcked: make(chan struct{}), done: make(chan struct{}),
 	}
 }
 
 func (as *agentSession) serve() {
-	c, began := as.client, time.Now()
+	c := as.client
 	cause := as.link.serve()
 	as.link.dropCarriers()
-	c.update(func() {
-		delete(c.sessions, as)
-		if c.flaps++; time.Since(began) > steadyAfter {
-			c.flaps = 0
-		}
-	})
+	c.update(func() { delete(c.sessions, as) })
 	close(as.done)
 	c.options.Log.Info("Tunnel to server closed", "server", as.server.Address, "id", as.server.ID, "cause", cause)
 }
@@ -67,7 +62,7 @@ func (as *agentSession) onPing(payload string) error {
 
 func (as *agentSession) onPong(payload string) error {
 	if payload == noticeDraining {
-		as.heed.Do(func() { close(as.heeded) })
+		as.ackDrain.Do(func() { close(as.drainAcked) })
 	}
 	return nil
 }
@@ -91,22 +86,22 @@ func (as *agentSession) drain() {
 
 	as.link.control(websocket.PingMessage, []byte(noticeDraining))
 	select {
-	case <-as.heeded:
+	case <-as.drainAcked:
 	case <-as.done:
-	case <-time.After(goodbyeWait):
+	case <-time.After(closeWait):
 	}
 	as.awaitIdle(taking)
-	as.intake.Lock()
+	as.admitMu.Lock()
 	as.closing = true
-	as.intake.Unlock()
+	as.admitMu.Unlock()
 	as.awaitIdle(ctx)
 
-	as.link.goodbye()
+	as.link.sendClose()
 	select {
 	case <-as.done:
-	case <-time.After(goodbyeWait):
+	case <-time.After(closeWait):
 	}
-	as.link.sever(errAgentStopping)
+	as.link.endWithStreams(errAgentStopping)
 }
 
 func (as *agentSession) awaitIdle(ctx context.Context) {

@@ -21,11 +21,11 @@ const agentDialTimeout = 30 * time.Second
 // accept is remotedialer's dialer. It dials nothing yet: the stream has to exist first, to carry the result.
 func (as *agentSession) accept(_ context.Context, network, address string) (net.Conn, error) {
 	if network == networkSettings {
-		return &takeover{read: as.readSettings}, nil
+		return &carrierAdapter{read: as.readSettings}, nil
 	}
 	s := newStream(as.link)
 	ctx, cancel := context.WithTimeout(context.Background(), agentDialTimeout)
-	return &takeover{
+	return &carrierAdapter{
 		start: s.carry,
 		read: func(io.Reader) {
 			s.pump()
@@ -62,10 +62,10 @@ func (as *agentSession) dial(ctx context.Context, s *Stream, network, address st
 	if network != networkTCP && network != networkKubelet {
 		return nil, resultRefused, "it does not dial the network " + network
 	}
-	as.intake.RLock()
+	as.admitMu.RLock()
 	closing := as.closing
 	admitted := !closing && as.link.admit(s)
-	as.intake.RUnlock()
+	as.admitMu.RUnlock()
 	switch {
 	case closing:
 		return nil, resultClosing, ""
@@ -86,11 +86,11 @@ func (as *agentSession) dial(ctx context.Context, s *Stream, network, address st
 	return nil, resultFailed, err.Error()
 }
 
-// takeover is what accept gives remotedialer in place of a connection.
+// carrierAdapter is what accept gives remotedialer in place of a connection.
 // remotedialer joins the two with an io.Copy each way, and io.Copy passes the
 // carrier itself to ReadFrom and WriteTo. So a stream gets its carrier, and two
 // goroutines, with no pipe or copy in between.
-type takeover struct {
+type carrierAdapter struct {
 	net.Conn // nil: remotedialer uses only the methods below
 
 	start func(carrier io.ReadWriteCloser)
@@ -101,7 +101,7 @@ type takeover struct {
 	finished sync.WaitGroup
 }
 
-func (t *takeover) begin(carrier io.ReadWriteCloser) {
+func (t *carrierAdapter) begin(carrier io.ReadWriteCloser) {
 	t.once.Do(func() {
 		t.finished.Add(1)
 		if t.start != nil {
@@ -110,7 +110,7 @@ func (t *takeover) begin(carrier io.ReadWriteCloser) {
 	})
 }
 
-func (t *takeover) ReadFrom(carrier io.Reader) (int64, error) {
+func (t *carrierAdapter) ReadFrom(carrier io.Reader) (int64, error) {
 	t.begin(carrier.(io.ReadWriteCloser))
 	defer t.finished.Done()
 	t.read(carrier)
@@ -118,7 +118,7 @@ func (t *takeover) ReadFrom(carrier io.Reader) (int64, error) {
 }
 
 // WriteTo outlasts ReadFrom, since remotedialer closes the carrier when either returns.
-func (t *takeover) WriteTo(carrier io.Writer) (int64, error) {
+func (t *carrierAdapter) WriteTo(carrier io.Writer) (int64, error) {
 	t.begin(carrier.(io.ReadWriteCloser))
 	if t.write != nil {
 		t.write()
@@ -127,4 +127,4 @@ func (t *takeover) WriteTo(carrier io.Writer) (int64, error) {
 	return 0, nil
 }
 
-func (t *takeover) Close() error { return nil }
+func (t *carrierAdapter) Close() error { return nil }

@@ -16,7 +16,7 @@ func (l Limits) apply(to *limits) {
 	override(&to.heartbeat, l.Heartbeat)
 	override(&to.dialTimeout, l.DialTimeout)
 	override(&to.dialWait, l.DialWait)
-	override(&to.comeBack, l.DialWait)
+	override(&to.reconnectWait, l.DialWait)
 	override(&to.linger, l.Linger)
 	override(&to.serverDrain, l.ServerDrain)
 }

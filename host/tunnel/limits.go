@@ -12,13 +12,13 @@ type limits struct {
 	sessionsPerNode  int
 	windowBudget     int // bytes by which all windows together may exceed initialWindow
 
-	heartbeat   time.Duration // a session ends after silentBeats of these without a byte
-	dialTimeout time.Duration
-	comeBack    time.Duration // how long a lost agent is expected back
-	dialWait    time.Duration // how long one dial waits for such an agent
-	linger      time.Duration // how long an abandoned stream may make no progress
-	laneRetry   time.Duration // the pause after a lane could not be opened
-	serverDrain time.Duration
+	heartbeat     time.Duration // a session ends after silentBeats of these without a byte
+	dialTimeout   time.Duration
+	reconnectWait time.Duration // how long a lost agent is expected back
+	dialWait      time.Duration // how long one dial waits for such an agent
+	linger        time.Duration // how long an abandoned stream may make no progress
+	laneRetry     time.Duration // the pause after a lane could not be opened
+	serverDrain   time.Duration
 }
 
 func defaultLimits() limits {
@@ -31,13 +31,13 @@ func defaultLimits() limits {
 		sessionsPerNode:  4,
 		windowBudget:     16 << 20,
 
-		heartbeat:   3 * time.Second,
-		dialTimeout: 8 * time.Second,
-		comeBack:    15 * time.Second,
-		dialWait:    6 * time.Second,
-		linger:      20 * time.Second,
-		laneRetry:   30 * time.Second,
-		serverDrain: 5 * time.Second,
+		heartbeat:     3 * time.Second,
+		dialTimeout:   8 * time.Second,
+		reconnectWait: 15 * time.Second,
+		dialWait:      6 * time.Second,
+		linger:        20 * time.Second,
+		laneRetry:     30 * time.Second,
+		serverDrain:   5 * time.Second,
 	}
 }
 

@@ -38,8 +38,8 @@ type role interface {
 	carried(sent, received int)
 	// bulk reports a stream that deserves a lane.
 	bulk(*Stream)
-	// steer handles frameMove, frameMoved and frameStay.
-	steer(s *Stream, kind frameKind, payload []byte) error
+	// onLaneFrame handles frameMove, frameMoved and frameStay.
+	onLaneFrame(s *Stream, kind frameKind, payload []byte) error
 	// released is called once a stream holds nothing any more.
 	released(*Stream)
 }
@@ -55,11 +55,11 @@ type link struct {
 	turn  chan struct{}
 	grown atomic.Int64 // how much of limits.windowBudget is in use
 
-	mu      sync.Mutex
-	streams map[*Stream]struct{}
-	pulse   *time.Timer
-	silent  int   // heartbeats since the last byte
-	cause   error // why the session ended; nil while it lives
+	mu        sync.Mutex
+	streams   map[*Stream]struct{}
+	beatTimer *time.Timer
+	silent    int   // heartbeats since the last byte
+	cause     error // why the session ended; nil while it lives
 }
 
 // newLink takes over ws. If accept is nil, a peer that asks for a connection loses the session.
@@ -85,7 +85,7 @@ func newLink(ws *websocket.Conn, limits *limits, role role, accept remotedialer.
 // serve reads the session until it ends, and returns why it did. The caller then calls dropCarriers.
 func (l *link) serve() error {
 	l.mu.Lock()
-	l.pulse = time.AfterFunc(l.limits.heartbeat, l.beat)
+	l.beatTimer = time.AfterFunc(l.limits.heartbeat, l.beat)
 	l.mu.Unlock()
 
 	// A context that is already done stops remotedialer's pings, and with them
@@ -99,14 +99,14 @@ func (l *link) serve() error {
 	l.end(err)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.pulse.Stop()
+	l.beatTimer.Stop()
 	return l.cause
 }
 
 // dropCarriers cuts the streams of a session that has ended.
 func (l *link) dropCarriers() { l.session.Close() }
 
-// end makes serve return. The first cause stands.
+// end makes serve return. The first cause is kept.
 func (l *link) end(cause error) {
 	l.mu.Lock()
 	if l.cause == nil {
@@ -131,7 +131,7 @@ func (l *link) beat() {
 	}
 	dead := l.silent >= silentBeats
 	if l.cause == nil {
-		l.pulse.Reset(l.limits.heartbeat)
+		l.beatTimer.Reset(l.limits.heartbeat)
 	}
 	l.mu.Unlock()
 	if dead {
@@ -146,8 +146,8 @@ func (l *link) control(kind int, payload []byte) {
 	_ = l.ws.WriteControl(kind, payload, time.Time{})
 }
 
-// goodbye asks the peer to end the session once it has read all that came before.
-func (l *link) goodbye() {
+// sendClose asks the peer to end the session once it has read all that came before.
+func (l *link) sendClose() {
 	l.control(websocket.CloseMessage, websocket.FormatCloseMessage(websocket.CloseGoingAway, ""))
 }
 
@@ -185,8 +185,8 @@ func (l *link) streamCount() int {
 	return len(l.streams)
 }
 
-// sever ends the session, and also the streams that could have finished without it.
-func (l *link) sever(cause error) {
+// endWithStreams ends the session, and also the streams that could have finished without it.
+func (l *link) endWithStreams(cause error) {
 	l.end(cause)
 	l.mu.Lock()
 	streams := slices.Collect(maps.Keys(l.streams))

@@ -31,7 +31,7 @@ type outbox struct {
 	mu      sync.Mutex
 	backlog []byte
 	queued  int           // backlog, and what flush has taken from it and not yet written
-	roomy   chan struct{} // nil while there is room; closed when there is again
+	hasRoom chan struct{} // nil while there is room; closed when there is again
 	err     error
 }
 
@@ -62,8 +62,8 @@ func (o *outbox) Write(p []byte) (int, error) {
 		o.failLocked(errNotReading)
 		return 0, o.err
 	}
-	if o.queued > outboxRoom && o.roomy == nil {
-		o.roomy = make(chan struct{})
+	if o.queued > outboxRoom && o.hasRoom == nil {
+		o.hasRoom = make(chan struct{})
 	}
 	return len(p), nil
 }
@@ -93,13 +93,13 @@ func (o *outbox) flush() {
 func (o *outbox) full() <-chan struct{} {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.roomy
+	return o.hasRoom
 }
 
 func (o *outbox) wakeLocked() {
-	if o.roomy != nil {
-		close(o.roomy)
-		o.roomy = nil
+	if o.hasRoom != nil {
+		close(o.hasRoom)
+		o.hasRoom = nil
 	}
 }
 

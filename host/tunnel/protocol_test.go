@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
-	"time"
 
 	"github.com/postern-project/postern/host/socket"
 )
@@ -121,7 +120,7 @@ func TestTicketWorksOnceForItsOwnNodeWhileItsStreamLives(t *testing.T) {
 		ticket, node string
 		want         *Stream
 	}{{ticket, "other", nil}, {"", "edge", nil}, {stale, "edge", nil}, {ticket, "edge", first}, {ticket, "edge", nil}} {
-		if got := server.lanes.redeem(try.ticket, try.node); got != try.want {
+		if got := server.lanes.useTicket(try.ticket, try.node); got != try.want {
 			t.Errorf("%+v got %p", try, got)
 		}
 	}
@@ -164,13 +163,11 @@ func TestOutboxNeverWaitsKeepsOrderAndIsBounded(t *testing.T) {
 }
 
 func TestPausesStayWithinTheirBounds(t *testing.T) {
-	for unchanged := time.Millisecond; unchanged < 1000*time.Hour; unchanged *= 3 {
-		for flaps := range 100 {
-			for status, longest := range map[int]time.Duration{0: longestPause, 401: longestPause, 409: longestSearchPause} {
-				if got := jitter(pause(unchanged, flaps, status)); got < shortestPause/2 || got > longest {
-					t.Fatalf("after %v, %d flaps and status %d: %v", unchanged, flaps, status, got)
-				}
-			}
+	pauses := newBackOff(shortestPause, longestPause, 1.5)
+	for try := range 1000 {
+		got := pauses.NextBackOff()
+		if got < shortestPause/2 || got > longestPause || try == 0 && got > shortestPause || try > 10 && got < longestPause/2 {
+			t.Fatalf("pause %d is %v", try, got)
 		}
 	}
 }

@@ -39,7 +39,7 @@ type AgentInfo struct {
 	Since   time.Time     `json:"since"`
 	RTT     time.Duration `json:"rttNanoseconds"` // of the last heartbeat
 	Streams int           `json:"streams"`
-	// Draining means that the agent is stopping. It still dials, for want of a successor.
+	// Draining means that the agent is stopping. It still dials, until another agent of the node connects.
 	Draining bool `json:"draining,omitempty"`
 	// Late means that a heartbeat is overdue: the link may be down, so prefer another node.
 	Late bool `json:"late,omitempty"`
@@ -59,7 +59,7 @@ type Server struct {
 
 	mu        sync.RWMutex
 	sessions  map[string][]*serverSession // by node, oldest first
-	lost      map[string]time.Time        // when a node's last session ended, for limits.comeBack
+	lost      map[string]time.Time        // when a node's last session ended, for limits.reconnectWait
 	started   time.Time
 	welcome   welcome
 	evictions uint64
@@ -109,14 +109,14 @@ func (s *Server) Close(ctx context.Context) {
 	}
 	sessions := s.allSessions()
 	for _, session := range sessions {
-		session.link.goodbye()
+		session.link.sendClose()
 	}
-	sever := time.AfterFunc(goodbyeWait, func() {
+	force := time.AfterFunc(closeWait, func() {
 		for _, session := range sessions {
-			session.link.sever(errStopping)
+			session.link.endWithStreams(errStopping)
 		}
 	})
-	defer sever.Stop()
+	defer force.Stop()
 	s.serving.Wait()
 }
 
@@ -149,7 +149,7 @@ func (s *Server) Evict(node, why string) {
 	s.evictions++
 	s.mu.Unlock()
 	for _, session := range sessions {
-		session.link.sever(fmt.Errorf("%w: %s", errEvicted, why))
+		session.link.endWithStreams(fmt.Errorf("%w: %s", errEvicted, why))
 	}
 	s.changed.fire()
 }
@@ -192,11 +192,11 @@ func (s *Server) expectedUntilLocked(node string) time.Time {
 	case s.stopping:
 		return time.Time{}
 	case len(s.sessions[node]) > 0:
-		return time.Now().Add(s.limits.comeBack)
+		return time.Now().Add(s.limits.reconnectWait)
 	case wasHere:
-		return lost.Add(s.limits.comeBack)
+		return lost.Add(s.limits.reconnectWait)
 	}
-	return s.started.Add(s.limits.comeBack)
+	return s.started.Add(s.limits.reconnectWait)
 }
 
 func (s *Server) agentLocked(node string) (AgentInfo, bool) {
@@ -283,7 +283,7 @@ func (s *Server) remove(session *serverSession) {
 	delete(s.sessions, node)
 	now := time.Now()
 	s.lost[node] = now
-	time.AfterFunc(s.limits.comeBack, func() {
+	time.AfterFunc(s.limits.reconnectWait, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.lost[node].Equal(now) {

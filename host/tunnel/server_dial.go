@@ -32,8 +32,8 @@ func (s *Server) Dial(ctx context.Context, node string, target Target) (*Stream,
 		return fail(ErrDialFailed, fmt.Sprintf("the address is longer than %d bytes", maxAddress))
 	}
 	began := time.Now()
-	for patience := began.Add(s.limits.dialWait); ; {
-		session := s.awaitSession(ctx, node, patience)
+	for waitUntil := began.Add(s.limits.dialWait); ; {
+		session := s.awaitSession(ctx, node, waitUntil)
 		if session == nil {
 			return fail(ErrNoAgent, "")
 		}
@@ -54,7 +54,7 @@ func (s *Server) Dial(ctx context.Context, node string, target Target) (*Stream,
 }
 
 // awaitSession returns nil if no session comes in time.
-func (s *Server) awaitSession(ctx context.Context, node string, patience time.Time) *serverSession {
+func (s *Server) awaitSession(ctx context.Context, node string, waitUntil time.Time) *serverSession {
 	s.mu.RLock()
 	session := s.pickLocked(node)
 	s.mu.RUnlock()
@@ -62,7 +62,7 @@ func (s *Server) awaitSession(ctx context.Context, node string, patience time.Ti
 		changed := s.changed.next()
 		s.mu.RLock()
 		session = s.pickLocked(node)
-		wait := min(time.Until(s.expectedUntilLocked(node)), time.Until(patience))
+		wait := min(time.Until(s.expectedUntilLocked(node)), time.Until(waitUntil))
 		s.mu.RUnlock()
 		if session != nil || wait <= 0 {
 			break

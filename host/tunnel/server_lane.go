@@ -25,7 +25,7 @@ const laneAccepted = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\
 type laneOffers struct {
 	mu       sync.Mutex
 	byStream map[*Stream]*laneOffer
-	byTicket map[string]*laneOffer // only those not yet redeemed
+	byTicket map[string]*laneOffer // only those not yet used
 }
 
 type laneOffer struct {
@@ -58,8 +58,8 @@ func (o *laneOffers) issue(ss *serverSession, s *Stream) (ticket string) {
 	return offer.ticket
 }
 
-// redeem works once, and only for the node that was given the ticket.
-func (o *laneOffers) redeem(ticket, node string) *Stream {
+// useTicket works once, and only for the node that was given the ticket.
+func (o *laneOffers) useTicket(ticket, node string) *Stream {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	offer := o.byTicket[ticket]
@@ -102,7 +102,7 @@ func (ss *serverSession) bulk(s *Stream) {
 	}
 }
 
-func (ss *serverSession) steer(s *Stream, kind frameKind, payload []byte) error {
+func (ss *serverSession) onLaneFrame(s *Stream, kind frameKind, payload []byte) error {
 	server := ss.server
 	if kind == frameMoved {
 		server.metrics.moved.Inc()
@@ -135,7 +135,7 @@ func (s *Server) serveLane(w http.ResponseWriter, r *http.Request) {
 		decline(w, http.StatusMisdirectedRequest, "this is another server")
 		return
 	}
-	stream := s.lanes.redeem(r.Header.Get(ticketHeader), node)
+	stream := s.lanes.useTicket(r.Header.Get(ticketHeader), node)
 	if stream == nil {
 		decline(w, http.StatusGone, "no stream of this node waits for that ticket")
 		return

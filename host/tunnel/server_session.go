@@ -18,8 +18,8 @@ import (
 const (
 	// noticeDraining, in an agent's ping, says that it is stopping.
 	noticeDraining = "draining"
-	// goodbyeWait is how long an end that is stopping waits for the other to close the session.
-	goodbyeWait = time.Second
+	// closeWait is how long an end that is stopping waits for the other to close the session.
+	closeWait = time.Second
 	// lateAfter, plus two round trips, is how long a heartbeat may take.
 	lateAfter = time.Second
 )
@@ -73,7 +73,7 @@ func decline(w http.ResponseWriter, status int, why string) {
 
 func (s *Server) serveSession(w http.ResponseWriter, r *http.Request) {
 	s.mu.RLock()
-	greeting, evictions, stopping := s.welcome, s.evictions, s.stopping
+	handshake, evictions, stopping := s.welcome, s.evictions, s.stopping
 	s.mu.RUnlock()
 	node, ok := s.authenticated(w, r)
 	if !ok {
@@ -91,7 +91,7 @@ func (s *Server) serveSession(w http.ResponseWriter, r *http.Request) {
 		decline(w, http.StatusConflict, "the agent already has a session to this server")
 		return
 	}
-	ws, err := upgrader.Upgrade(w, r, http.Header{welcomeHeader: {encodeHeader(greeting)}})
+	ws, err := upgrader.Upgrade(w, r, http.Header{welcomeHeader: {encodeHeader(handshake)}})
 	if err != nil {
 		return
 	}
@@ -111,10 +111,10 @@ func (s *Server) serveSession(w http.ResponseWriter, r *http.Request) {
 	// An eviction between the check and the listing would have missed this session.
 	if evictionsNow != evictions {
 		if _, err := s.authenticate(r); err != nil {
-			session.link.sever(errEvicted)
+			session.link.endWithStreams(errEvicted)
 		}
 	}
-	if current.Generation != greeting.Generation {
+	if current.Generation != handshake.Generation {
 		go session.tell(current)
 	}
 	// The handler returns, so that an idle session holds none of the HTTP server's memory.
@@ -189,7 +189,7 @@ func (ss *serverSession) tell(current welcome) {
 		return
 	}
 	// Nothing reads this carrier, so an agent must not be able to keep it open.
-	defer time.AfterFunc(goodbyeWait, func() { _ = carrier.Close() }).Stop()
+	defer time.AfterFunc(closeWait, func() { _ = carrier.Close() }).Stop()
 	defer carrier.Close()
 	text, _ := json.Marshal(current)
 	for chunk := range slices.Chunk(text, maxPayload) {

@@ -83,8 +83,8 @@ func TestNoDialFailsWhileAgentsAreReplaced(t *testing.T) {
 	for name, surge := range map[string]bool{"new one first": true, "old one first": false} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			patient := tunnel.Limits{DialTimeout: time.Hour, DialWait: time.Hour}
-			r, address := newRig(t, patient, drainFor(10*time.Second)), target(t, echo)
+			noTimeouts := tunnel.Limits{DialTimeout: time.Hour, DialWait: time.Hour}
+			r, address := newRig(t, noTimeouts, drainFor(10*time.Second)), target(t, echo)
 			var calls atomic.Int32
 			var callers sync.WaitGroup
 			ctx, cancel := context.WithCancel(t.Context())

@@ -51,12 +51,12 @@ func (s *Stream) handle(kind frameKind, payload []byte) error {
 		s.gotFIN = s.gotFIN || !s.peerMoved
 		s.readable.Broadcast()
 	case frameMoved:
-		if err := s.followPeer(); err != nil {
+		if err := s.readFromLane(); err != nil {
 			return err
 		}
-		return s.link.role.steer(s, kind, payload)
+		return s.link.role.onLaneFrame(s, kind, payload)
 	case frameMove, frameStay:
-		return s.link.role.steer(s, kind, payload)
+		return s.link.role.onLaneFrame(s, kind, payload)
 	case frameAbort:
 		s.abort()
 	case frameResult:
@@ -65,8 +65,8 @@ func (s *Stream) handle(kind frameKind, payload []byte) error {
 	return nil
 }
 
-// followPeer makes reading go on with the lane, once the inbox is empty.
-func (s *Stream) followPeer() error {
+// readFromLane makes reading go on with the lane, once the inbox is empty.
+func (s *Stream) readFromLane() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.lane == nil || s.peerMoved {
