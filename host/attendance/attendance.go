@@ -17,12 +17,12 @@ import (
 	"github.com/postern-project/postern/host/tunnel"
 )
 
-// Module adds the check "agents". It never gates readiness: an agent is away from every server at once.
+// Module adds the check "agents". It never gates readiness: a missing agent is missing on every server.
 var Module = fx.Module("attendance", fx.Provide(func(index *routes.Index, tunnels *tunnel.Server, live *config.Live) health.Out {
 	return health.Out{Check: health.Check{Name: "agents", Report: func(context.Context) []health.Item {
 		nodes, agents, cfg := index.Nodes(), tunnels.Agents(), live.Current()
 		if cfg.EgressRelay && len(agents) > 0 {
-			// A Node with no agent is no fault where others stand in.
+			// A Node with no agent is no fault where others relay for it.
 			nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *routes.Node) bool {
 				_, connected := tunnels.Agent(n.Name)
 				return !connected

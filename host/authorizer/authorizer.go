@@ -1,4 +1,4 @@
-// Package authorizer is an agent's own say in what it dials, whatever a server asks.
+// Package authorizer limits what an agent dials, whatever a server asks.
 package authorizer
 
 import (
@@ -23,8 +23,8 @@ import (
 	"github.com/postern-project/postern/host/tunnel"
 )
 
-// catchUp is how long a refusal waits, since a server may hear of a pod before this node does.
-const catchUp = 2 * time.Second
+// refusalDelay is how long a refusal waits, since a server may hear of a pod before this node does.
+const refusalDelay = 2 * time.Second
 
 // Options configure an Authorizer.
 type Options struct {
@@ -34,7 +34,7 @@ type Options struct {
 	Kubelet netip.AddrPort
 	// InPod is set if this process may not share its node's network.
 	InPod bool
-	// Memory names a file that carries the node's addresses over a restart while the API server is down. It may be empty.
+	// Memory names a cache file that carries the node's addresses over a restart while the API server is down. It may be empty.
 	Memory string
 	Log    *slog.Logger
 }
@@ -59,7 +59,7 @@ func New(options Options) *Authorizer {
 		nodeIPs: options.Node.IPs(), nodeNames: options.Node.Names(), pods: map[types.UID]*pod{},
 	}}
 	a.informed = sync.OnceFunc(func() { close(a.known) })
-	a.recall()
+	a.loadCache()
 	return a
 }
 
@@ -79,9 +79,9 @@ func (a *Authorizer) Run(ctx context.Context, client kubernetes.Interface) error
 	runner.Start()
 	select {
 	case <-runner.Synced():
-		a.forgetRecalled()
+		a.dropCachedPods()
 		a.informed()
-		a.memorize(ctx)
+		a.keepCache(ctx)
 	case <-ctx.Done():
 	}
 	<-ctx.Done()
@@ -139,7 +139,7 @@ func (a *Authorizer) resolve(ctx context.Context, name string) ([]netip.Addr, er
 
 // await returns what may be dialled, giving the rules a moment to catch up.
 func (a *Authorizer) await(ctx context.Context, asKubelet bool, ips []netip.Addr, port uint16) (kubelet bool, allowed []netip.AddrPort, err error) {
-	var patience <-chan time.Time
+	var expired <-chan time.Time
 	for {
 		a.mu.RLock()
 		r, changed, synced := &a.rules, a.changed, a.synced
@@ -156,13 +156,13 @@ func (a *Authorizer) await(ctx context.Context, asKubelet bool, ips []netip.Addr
 			return kubelet, allowed, nil
 		}
 		if mayChange {
-			patience = cmp.Or(patience, time.After(catchUp))
+			expired = cmp.Or(expired, time.After(refusalDelay))
 			select {
 			case <-changed:
 				continue
 			case <-ctx.Done():
 				return false, nil, ctx.Err()
-			case <-patience:
+			case <-expired:
 			}
 			select {
 			case <-synced:

@@ -36,7 +36,7 @@ func edge(mode config.Mode, allow ...string) *Authorizer {
 }
 
 func podAt(uid types.UID, ip string, edit func(*corev1.Pod)) *pod {
-	p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}, Status: corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}}}
+	p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}, Spec: corev1.PodSpec{NodeName: "edge"}, Status: corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}}}
 	if edit != nil {
 		edit(p)
 	}

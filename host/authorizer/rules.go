@@ -16,7 +16,7 @@ type pod struct {
 
 	ips       []netip.Addr // empty with hostNetwork
 	hostPorts []uint16
-	recalled  bool // from Memory, and not yet confirmed by the API server
+	cached    bool // from Memory, and not yet confirmed by the API server
 }
 
 // rules is all that a decision rests on.

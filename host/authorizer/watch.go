@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/routes"
 )
 
 // Name implements controllers.Controller.
@@ -22,28 +23,15 @@ func (a *Authorizer) Register(r *controllers.Registry) error {
 	return controllers.Watch(r, pods, trimPod, controllers.Handler[*pod]{Set: a.setPod, Delete: a.deletePod})
 }
 
-func (a *Authorizer) setNode(node *corev1.Node) {
-	ips, names := a.Node.IPs(), a.Node.Names()
-	var internal []netip.Addr
-	for _, address := range node.Status.Addresses {
-		switch ip, err := netip.ParseAddr(address.Address); {
-		case err != nil:
-			names = append(names, address.Address)
-		case address.Type == corev1.NodeInternalIP:
-			internal = append(internal, ip.Unmap())
-		default:
-			ips = append(ips, ip.Unmap())
-		}
-	}
-	var cidrs []netip.Prefix
-	for _, text := range node.Spec.PodCIDRs {
-		if cidr, err := netip.ParsePrefix(text); err == nil {
-			cidrs = append(cidrs, cidr)
-		}
+func (a *Authorizer) setNode(from *corev1.Node) {
+	n := routes.NodeOf(from)
+	ips := slices.Concat(a.Node.IPs(), n.IPs)
+	if slices.ContainsFunc(from.Status.Addresses, func(a corev1.NodeAddress) bool { return a.Type == corev1.NodeInternalIP }) {
+		ips = slices.Concat(n.IPs, a.Node.IPs())
 	}
 	a.change(func(r *rules) {
-		r.nodeIPs, r.nodeNames, r.podCIDRs = append(internal, ips...), names, cidrs
-		r.kubeletPort = cmp.Or(uint16(node.Status.DaemonEndpoints.KubeletEndpoint.Port), a.Kubelet.Port())
+		r.nodeIPs, r.nodeNames, r.podCIDRs = ips, slices.Concat(a.Node.Names(), n.Names), n.PodCIDRs
+		r.kubeletPort = cmp.Or(uint16(from.Status.DaemonEndpoints.KubeletEndpoint.Port), a.Kubelet.Port())
 	})
 }
 
@@ -74,26 +62,6 @@ func (a *Authorizer) logDifference(before, after *pod) {
 }
 
 func trimPod(from *corev1.Pod) *pod {
-	p := &pod{Identity: controllers.IdentityOf(&from.ObjectMeta)}
-	if from.Status.Phase == corev1.PodSucceeded || from.Status.Phase == corev1.PodFailed {
-		return p
-	}
-	for _, podIP := range from.Status.PodIPs {
-		if ip, err := netip.ParseAddr(podIP.IP); err == nil && !from.Spec.HostNetwork {
-			p.ips = append(p.ips, ip.Unmap())
-		}
-	}
-	// Init containers count, since a sidecar is one.
-	for _, container := range slices.Concat(from.Spec.InitContainers, from.Spec.Containers) {
-		for _, port := range container.Ports {
-			number := port.HostPort
-			if from.Spec.HostNetwork {
-				number = port.ContainerPort
-			}
-			if number != 0 && cmp.Or(port.Protocol, corev1.ProtocolTCP) == corev1.ProtocolTCP {
-				p.hostPorts = append(p.hostPorts, uint16(number))
-			}
-		}
-	}
-	return p
+	p := routes.PodOf(from)
+	return &pod{Identity: p.Identity, ips: p.OwnIPs(), hostPorts: p.HostPorts()}
 }

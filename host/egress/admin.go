@@ -18,8 +18,8 @@ const (
 	WatchPath       = "/v1/connections/watch"
 )
 
-// shownClashes bounds the status of a cluster where every site has the same addresses.
-const shownClashes = 10
+// shownConflicts bounds the status of a cluster where every site has the same addresses.
+const shownConflicts = 10
 
 // RoutesRequest narrows a listing. Empty fields match everything.
 type RoutesRequest struct {
@@ -64,8 +64,10 @@ func adminRoutes(r *Router) admin.Outs {
 	all := []admin.Route{
 		admin.JSON(ExplainPath, r.Explain),
 		admin.JSON(RoutesPath, r.Routes),
-		admin.JSON(ConnectionsPath, func(context.Context, struct{}) (Connections, error) { return r.ledger.Connections(), nil }),
-		admin.Stream(WatchPath, func(ctx context.Context, _ struct{}, send func(Record) error) error { return r.ledger.Watch(ctx, send) }),
+		admin.JSON(ConnectionsPath, func(context.Context, struct{}) (Connections, error) { return r.tracker.Connections(), nil }),
+		admin.Stream(WatchPath, func(ctx context.Context, _ struct{}, send func(Record) error) error {
+			return r.tracker.Watch(ctx, send)
+		}),
 	}
 	// A start-up that does not end is one of the things to explain.
 	for i := range all {
@@ -88,7 +90,7 @@ func (r *Router) report(context.Context) []health.Item {
 		Detail: fmt.Sprintf("%s mode; %d nodes, %d pods, %d services", r.mode(), size.Nodes, size.Pods, size.Services),
 	}}
 	for _, clash := range r.index.Clashes() {
-		if live := r.live(clash.Nodes); len(live) > 1 && len(items) <= shownClashes {
+		if live := r.live(clash.Nodes); len(live) > 1 && len(items) <= shownConflicts {
 			item := health.Item{Name: clash.IP.String(), Healthy: r.byName, Detail: "ambiguous: shared by nodes " + routes.NameSome(live)}
 			if !r.byName {
 				item.Detail += "; " + routes.AmbiguityCure

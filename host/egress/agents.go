@@ -6,6 +6,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/tunnel"
 	"github.com/postern-project/postern/sdk"
@@ -80,7 +81,7 @@ func (r *Router) nodeFacts(name string, n *routes.Node) sdk.Node {
 	}
 	agent := r.agentState(name)
 	facts := sdk.Node{Name: name, Connected: agent.Connected, Local: agent.Local}
-	facts.TakesPodTraffic = agent.Mode == string(sdk.ModePod) || agent.Mode == string(sdk.ModeCluster)
+	facts.TakesPodTraffic = config.Mode(agent.Mode).TakesPodTraffic()
 	if n != nil {
 		facts.Labels, facts.TakesPodTraffic = n.Labels, facts.TakesPodTraffic || n.Labelled
 	}
@@ -92,8 +93,8 @@ func (r *Router) connected(node string) bool {
 	return ok
 }
 
-// sound reports whether a dial to the node, or through it, is likely to be answered.
-func (r *Router) sound(node string) bool {
+// responsive reports whether a dial to the node, or through it, is likely to be answered.
+func (r *Router) responsive(node string) bool {
 	agent := r.agentState(node)
 	return node != "" && (agent.Local || agent.Connected && !agent.Late && !agent.Draining)
 }

@@ -7,20 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/sdk"
-)
-
-// patience says what a failure may be mended by, and so how long to wait.
-type patience uint8
-
-const (
-	noWait patience = iota
-	// forIndex: the API server may know of an object a moment before the index does.
-	forIndex
-	// forAgent: the agent may be restarting.
-	forAgent
 )
 
 // An attempt is one connection on its way from a target to a stream. It turns
@@ -42,14 +33,15 @@ func (a *attempt) run(ctx context.Context) outcome {
 		return failed(f)
 	}
 	a.began = time.Now()
-	for pause := a.timing.reask; ; pause = min(2*pause, 10*a.timing.reask) {
+	pause := backoff.ExponentialBackOff{InitialInterval: a.timing.reask, Multiplier: 2, MaxInterval: 10 * a.timing.reask}
+	for {
 		index, agents := a.index.Changed(), a.tunnels.Changed()
 		a.trace.restart()
 		o := a.toTarget(ctx)
-		if o.failure == nil || o.failure.patience == noWait || a.dry {
+		if o.failure == nil || o.failure.retryFor == 0 || a.dry {
 			return o
 		}
-		wait, cancel := context.WithDeadline(ctx, a.began.Add(a.timing.patience(o.failure.patience)))
+		wait, cancel := context.WithDeadline(ctx, a.began.Add(o.failure.retryFor))
 		select {
 		case <-index:
 		case <-agents:
@@ -57,7 +49,7 @@ func (a *attempt) run(ctx context.Context) outcome {
 		}
 		// A busy cluster changes all the time.
 		select {
-		case <-time.After(pause):
+		case <-time.After(pause.NextBackOff()):
 		case <-wait.Done():
 		}
 		expired := wait.Err() != nil
@@ -106,7 +98,7 @@ func (a *attempt) toTarget(ctx context.Context) outcome {
 	}
 	m, _ := a.index.LookupName(a.asked.host, a.asked.port)
 	m.Port = a.asked.port
-	return a.toPlace(ctx, placeOf(m))
+	return a.toCandidate(ctx, candidateOf(m))
 }
 
 func (a *attempt) toAddress(ctx context.Context, ip netip.Addr) outcome {
@@ -115,7 +107,7 @@ func (a *attempt) toAddress(ctx context.Context, ip netip.Addr) outcome {
 	if m.Kind == sdk.KindOther && m.InServiceCIDR && !a.dry {
 		m = a.awaitService(ctx, at)
 	}
-	return a.toPlace(ctx, placeOf(m))
+	return a.toCandidate(ctx, candidateOf(m))
 }
 
 // awaitService gives the index a moment to hear of a new Service, whose
@@ -135,25 +127,25 @@ func (a *attempt) awaitService(ctx context.Context, at netip.AddrPort) routes.Ma
 	}
 }
 
-func (a *attempt) toPlace(ctx context.Context, p place) outcome {
+func (a *attempt) toCandidate(ctx context.Context, p candidate) outcome {
 	if len(p.Rivals) > 0 {
-		return a.toContested(ctx, p)
+		return a.toShared(ctx, p)
 	}
 	return a.carryOut(ctx, p, a.decide(p))
 }
 
-// toContested handles an address or a name that several nodes claim.
-func (a *attempt) toContested(ctx context.Context, p place) outcome {
+// toShared handles an address or a name that several nodes claim.
+func (a *attempt) toShared(ctx context.Context, p candidate) outcome {
 	live := a.live(p.Rivals)
-	as := func(n *routes.Node) place {
+	as := func(n *routes.Node) candidate {
 		settled := p
 		settled.Match = a.index.OnNode(p.Match, n)
 		return settled
 	}
 	if len(live) == 1 {
-		return a.toPlace(ctx, as(live[0]))
+		return a.toCandidate(ctx, as(live[0]))
 	}
-	var v ruling
+	var v verdict
 	for _, n := range live {
 		switch v = a.decide(as(n)); {
 		case v.Err != nil || v.Action == sdk.ActionDeny:
@@ -177,23 +169,23 @@ func (r *Router) live(nodes []*routes.Node) []*routes.Node {
 	return live
 }
 
-// A ruling is the chain's verdict on a place, and where to note what came of it.
-type ruling struct {
+// A verdict is the chain's answer on a candidate, and where to note what came of it.
+type verdict struct {
 	policy.Verdict
 
 	step *Step // nil unless explaining
 }
 
-func (a *attempt) decide(p place) ruling {
+func (a *attempt) decide(p candidate) verdict {
 	request := a.request(p)
 	if a.trace == nil {
-		return ruling{Verdict: a.chain.Decide(request)}
+		return verdict{Verdict: a.chain.Decide(request)}
 	}
-	verdict, answers := a.chain.Explain(request)
-	return ruling{Verdict: verdict, step: a.trace.decided(p.destination(a.asked), request, answers)}
+	v, answers := a.chain.Explain(request)
+	return verdict{Verdict: v, step: a.trace.decided(p.destination(a.asked), request, answers)}
 }
 
-func (a *attempt) request(p place) *sdk.Request {
+func (a *attempt) request(p candidate) *sdk.Request {
 	r := &sdk.Request{
 		Host:          a.asked.host,
 		AskedPort:     a.asked.port,
@@ -220,7 +212,7 @@ func (a *attempt) request(p place) *sdk.Request {
 	return r
 }
 
-func (a *attempt) carryOut(ctx context.Context, p place, v ruling) outcome {
+func (a *attempt) carryOut(ctx context.Context, p candidate, v verdict) outcome {
 	route := Route{Destination: p.destination(a.asked), Module: v.Module, Why: v.Reason}
 	if relays := a.relaysFor(p, v); len(relays) > 0 {
 		return a.relay(ctx, p, v, route, relays)
@@ -243,20 +235,20 @@ func (a *attempt) carryOut(ctx context.Context, p place, v ruling) outcome {
 	return failed(fail(ReasonPolicyFailed, HopPolicy, "no policy decided on %s", route.Destination).cure("see postern policy ls").on(route))
 }
 
-func (a *attempt) unavailable(p place, route Route) *Failure {
+func (a *attempt) unavailable(p candidate, route Route) *Failure {
 	f := fail(ReasonNoRoute, HopPolicy, "policy %s has no route to %s%s", route.Module, route.Destination, because(route.Why)).on(route)
 	node := route.Node
 	if node == "" && p.CIDRNode != nil && a.mode() == sdk.ModeCluster {
 		node = p.CIDRNode.Name
 	}
 	if node == "" || a.connected(node) {
-		return f.wait(forIndex)
+		return f.retry(a.timing.index)
 	}
 	f = fail(ReasonNoAgent, HopServerToAgent, "no agent is connected for node %s, and %s", node, f.Cause).cure(noAgentCure, node).on(route)
 	if a.tunnels.Expected(node) {
-		return f.wait(forAgent)
+		return f.retry(a.timing.agent)
 	}
-	return f.wait(forIndex)
+	return f.retry(a.timing.index)
 }
 
 func because(reason string) string {
@@ -266,14 +258,14 @@ func because(reason string) string {
 	return ": " + reason
 }
 
-func (a *attempt) toEndpoints(ctx context.Context, p place, route Route) outcome {
+func (a *attempt) toEndpoints(ctx context.Context, p candidate, route Route) outcome {
 	endpoints, others := a.index.Endpoints(p.Match)
 	if len(endpoints) == 0 {
 		return failed(fail(ReasonNoEndpoints, HopIndex, "service %s has no ready endpoint for port %d (%d not ready)", route.Service, p.Port, others).
-			cure("check its selector and its pods' readiness").on(route).wait(forIndex))
+			cure("check its selector and its pods' readiness").on(route).retry(a.timing.index))
 	}
-	order(endpoints, func(e routes.Endpoint) bool { return a.sound(placeOf(a.index.LookupEndpoint(e)).nodeName()) })
+	order(endpoints, func(e routes.Endpoint) bool { return a.responsive(candidateOf(a.index.LookupEndpoint(e)).nodeName()) })
 	return a.race(ctx, len(endpoints), "endpoints of service "+route.Service, func(ctx context.Context, i int) outcome {
-		return a.toPlace(ctx, place{Match: a.index.LookupEndpoint(endpoints[i]), service: p.service, portName: p.portName})
+		return a.toCandidate(ctx, candidate{Match: a.index.LookupEndpoint(endpoints[i]), service: p.service, portName: p.portName})
 	})
 }

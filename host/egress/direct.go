@@ -13,7 +13,7 @@ import (
 
 // direct dials from this host. Only addresses are ever dialled, and only ones
 // that the chain has seen, so a name cannot lead around a policy.
-func (a *attempt) direct(ctx context.Context, p place, v ruling, route Route) outcome {
+func (a *attempt) direct(ctx context.Context, p candidate, v verdict, route Route) outcome {
 	route.Via, route.Agent = ViaDirect, ""
 	if !p.IP.IsValid() {
 		return a.resolve(ctx, route)
@@ -27,7 +27,7 @@ func (a *attempt) direct(ctx context.Context, p place, v ruling, route Route) ou
 		}
 		var err error
 		if o.stream, err = a.network.Dial(ctx, route.Address); err != nil {
-			o = failed(a.directFailure(ctx, p, route, err).on(route))
+			o = failed(a.directFailure(ctx, p, v, route, err).on(route))
 		}
 	}
 	a.trace.dialled(v.step, route, began, o.failure)
@@ -56,7 +56,7 @@ func (a *attempt) resolve(ctx context.Context, route Route) outcome {
 	return o
 }
 
-func (a *attempt) directFailure(ctx context.Context, p place, route Route, err error) *Failure {
+func (a *attempt) directFailure(ctx context.Context, p candidate, v verdict, route Route, err error) *Failure {
 	f := interrupted(ctx, err, HopServerToDest, "dialing "+route.Destination.String()+" directly")
 	if f == nil {
 		// The wrappers only repeat the address.
@@ -70,7 +70,7 @@ func (a *attempt) directFailure(ctx context.Context, p place, route Route, err e
 		return f.cure("service %s/%s has no TCP port %d", p.Service.Namespace, p.Service.Name, p.Port)
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return f.cure("check that something listens on that port")
-	case route.Module != "builtin/"+string(a.mode()) || route.Node != "" && route.Node == a.self.NodeName:
+	case !v.Builtin() || route.Node != "" && route.Node == a.self.NodeName:
 	case a.mode() == sdk.ModeDisabled && p.Kind == sdk.KindKubelet:
 		return f.cure("if this server has no route to nodes, set egress-selector-mode to agent, pod or cluster")
 	case (a.mode() == sdk.ModeDisabled || a.mode() == sdk.ModeAgent) && (p.Kind != sdk.KindOther || p.InClusterCIDR):

@@ -3,6 +3,7 @@ package egress
 import (
 	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/postern-project/postern/host/plaintext"
 )
@@ -73,8 +74,9 @@ type Failure struct {
 	Cause  string `json:"cause"`
 	Cure   string `json:"cure,omitempty"`
 
-	route    Route    // as far as it was known
-	patience patience // how long a change in the cluster is worth waiting for
+	route Route // as far as it was known
+	// retryFor is how long after the request a change in the cluster may still help.
+	retryFor time.Duration
 }
 
 func fail(reason Reason, hop Hop, format string, args ...any) *Failure {
@@ -91,8 +93,8 @@ func (f *Failure) on(route Route) *Failure {
 	return f
 }
 
-func (f *Failure) wait(p patience) *Failure {
-	f.patience = p
+func (f *Failure) retry(limit time.Duration) *Failure {
+	f.retryFor = limit
 	return f
 }
 
@@ -105,11 +107,11 @@ func (f *Failure) Error() string {
 	return text
 }
 
-// weight orders the failures of one connection by how much they tell: a dial
+// severity orders the failures of one connection by how much they tell: a dial
 // that went wrong, then a route that may yet appear, then a mere refusal.
-func (f *Failure) weight() int {
+func (f *Failure) severity() int {
 	switch {
-	case f.patience != noWait:
+	case f.retryFor > 0:
 		return 2
 	case f.Reason == ReasonPolicyDenied:
 		return 0

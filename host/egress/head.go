@@ -26,7 +26,7 @@ type head struct {
 	early  []byte // what the client sent on, without waiting for the answer
 }
 
-// readHead returns io.EOF for a client that left without a word, such as a probe.
+// readHead returns io.EOF for a client that sent nothing, such as a probe.
 func readHead(r io.Reader) (head, error) {
 	buf := make([]byte, 0, 256)
 	var h head

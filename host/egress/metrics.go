@@ -13,16 +13,16 @@ var (
 )
 
 type metrics struct {
-	ledger      *Ledger
+	tracker     *Tracker
 	connections *prometheus.CounterVec
 	connect     *prometheus.HistogramVec
 	fallbacks   prometheus.Counter
 }
 
-func newMetrics(registerer prometheus.Registerer, ledger *Ledger) *metrics {
+func newMetrics(registerer prometheus.Registerer, tracker *Tracker) *metrics {
 	factory := promauto.With(registerer)
 	m := &metrics{
-		ledger: ledger,
+		tracker: tracker,
 		connections: factory.NewCounterVec(prometheus.CounterOpts{
 			Name: "postern_egress_connections_total",
 			Help: "Connections asked for, by route and by result: ok, or the reason of the failure.",
@@ -34,13 +34,13 @@ func newMetrics(registerer prometheus.Registerer, ledger *Ledger) *metrics {
 		}, []string{"route"}),
 		fallbacks: factory.NewCounter(prometheus.CounterOpts{
 			Name: "postern_egress_fallbacks_total",
-			Help: "Direct dials that stood in for a tunnel which could not be used.",
+			Help: "Direct dials that replaced a tunnel which could not be used.",
 		}),
 	}
 	factory.NewCounterFunc(prometheus.CounterOpts{
 		Name: "postern_egress_access_log_dropped_total",
 		Help: "Lines that the access log lost because its file was slow or could not be written.",
-	}, func() float64 { return float64(ledger.access.Dropped()) })
+	}, func() float64 { return float64(tracker.access.Dropped()) })
 	// A series that appears with its first failure would show no increase.
 	for _, via := range []Via{ViaNone, ViaDirect, ViaTunnel} {
 		for reason := range statuses {
@@ -70,7 +70,7 @@ func (m *metrics) Describe(ch chan<- *prometheus.Desc) {
 }
 
 func (m *metrics) Collect(ch chan<- prometheus.Metric) {
-	totals := m.ledger.totals()
+	totals := m.tracker.totals()
 	for _, via := range []Via{ViaDirect, ViaTunnel} {
 		sum := totals[via]
 		ch <- prometheus.MustNewConstMetric(openDesc, prometheus.GaugeValue, float64(sum.connections), string(via))

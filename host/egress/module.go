@@ -21,7 +21,7 @@ import (
 // Module provides the *Router, and the *Proxy on the egress socket. A step
 // that dials through it needs startup.EgressListening.
 var Module = fx.Module("egress",
-	fx.Provide(provideAccessLog, NewLedger, provideRouter, provideProxy, adminRoutes, healthCheck),
+	fx.Provide(provideAccessLog, NewTracker, provideRouter, provideProxy, adminRoutes, healthCheck),
 	fx.Invoke(func(*Proxy) {}),
 )
 
@@ -45,7 +45,7 @@ type routerParams struct {
 	Runner    *controllers.Runner
 	Chain     *policy.Chain
 	Tunnel    *tunnel.Server
-	Ledger    *Ledger
+	Ledger    *Tracker
 	Self      Self
 	Relays    Relays `optional:"true"`
 }

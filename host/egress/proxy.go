@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/socket"
 )
@@ -38,7 +40,7 @@ func NewProxy(router *Router) *Proxy {
 }
 
 // Serve answers on l in the background, until l or the Proxy is closed. Whoever
-// can connect to l is served, so l must let no stranger in. A TLS listener's
+// can connect to l is served, so l must admit only the API server. A TLS listener's
 // handshake counts toward the time that a request may take.
 func (p *Proxy) Serve(l net.Listener) {
 	p.mu.Lock()
@@ -56,18 +58,21 @@ func (p *Proxy) Serve(l net.Listener) {
 
 func (p *Proxy) accept(l net.Listener) {
 	for {
-		client, err := l.Accept()
-		switch {
-		case err == nil:
-			p.running.Go(func() { p.handle(client) })
-		case errors.Is(err, net.ErrClosed) || p.ctx.Err() != nil:
-			return
-		default:
+		client, err := backoff.Retry(p.ctx, func() (net.Conn, error) {
+			client, err := l.Accept()
+			if errors.Is(err, net.ErrClosed) {
+				return nil, backoff.Permanent(err)
+			}
+			return client, err
+		}, backoff.WithBackOff(backoff.NewConstantBackOff(acceptRetry)), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(err error, _ time.Duration) {
 			if p.router.failureLog.Allow() {
 				p.router.log.Error("The egress proxy cannot accept a connection; if it is out of files, raise LimitNOFILE", "error", err)
 			}
-			time.Sleep(acceptRetry)
+		}))
+		if err != nil {
+			return
 		}
+		p.running.Go(func() { p.handle(client) })
 	}
 }
 
@@ -95,7 +100,7 @@ func (p *Proxy) handle(client net.Conn) {
 	name := clientName(client)
 	if err != nil {
 		if f, ok := errors.AsType[*Failure](err); ok {
-			p.router.failed(p.ctx, p.router.ledger.begin(name, request.target), f)
+			p.router.failed(p.ctx, p.router.tracker.begin(name, request.target), f)
 			refuse(client, f)
 		}
 		return

@@ -147,7 +147,7 @@ func TestBytesArriveWholeAfterAHalfCloseAndAreCounted(t *testing.T) {
 		if err != nil || !bytes.Equal(got, []byte(established+string(sent)+"!")) {
 			t.Fatalf("got %d bytes and %v", len(got), err)
 		}
-		eventually(t, "the connection is closed", func() bool { return len(s.ledger.Connections().Open) == 0 })
+		eventually(t, "the connection is closed", func() bool { return len(s.tracker.Connections().Open) == 0 })
 		equal(t, "up", s.metric("postern_egress_bytes_total", "up"), 3<<20)
 		equal(t, "down", s.metric("postern_egress_bytes_total", "down"), 3<<20+1)
 		if want := "Tunnel server handing HTTP/1.1 CONNECT request for //" + target + " from unix:"; !strings.Contains(s.logged.String(), want) {
@@ -178,9 +178,9 @@ func TestClientThatLeavesFreesADestinationThatNeverCloses(t *testing.T) {
 	bothWays(t, func(t *testing.T, s served) {
 		conn := s.send(connectTo(backend(t, func(*net.TCPConn) { <-t.Context().Done() })))
 		accept(t, conn)
-		equal(t, "open", len(s.ledger.Connections().Open), 1)
+		equal(t, "open", len(s.tracker.Connections().Open), 1)
 		_ = conn.Close()
-		eventually(t, "the connection is closed", func() bool { return len(s.ledger.Connections().Open) == 0 })
+		eventually(t, "the connection is closed", func() bool { return len(s.tracker.Connections().Open) == 0 })
 	})
 }
 
@@ -196,7 +196,7 @@ func TestClientThatLeavesFreesADestinationThatNeverReads(t *testing.T) {
 		_, err = conn.Write(make([]byte, 1<<20))
 	}
 	_ = conn.Close()
-	eventually(t, "the connection is closed", func() bool { return len(s.ledger.Connections().Open) == 0 })
+	eventually(t, "the connection is closed", func() bool { return len(s.tracker.Connections().Open) == 0 })
 }
 
 func TestCloseEndsOpenAndWaitingConnections(t *testing.T) {
@@ -205,7 +205,7 @@ func TestCloseEndsOpenAndWaitingConnections(t *testing.T) {
 		open := s.send(connectTo(backend(t, func(*net.TCPConn) { <-t.Context().Done() })))
 		accept(t, open)
 		s.proxy.Close()
-		equal(t, "open", len(s.ledger.Connections().Open), 0)
+		equal(t, "open", len(s.tracker.Connections().Open), 0)
 		for _, conn := range []net.Conn{silent, open} {
 			if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 				t.Errorf("read after Close: %v", err)

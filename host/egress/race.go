@@ -28,7 +28,7 @@ func (a *attempt) race(ctx context.Context, n int, what string, try func(context
 		return try(ctx, 0)
 	}
 	if a.dry {
-		return a.survey(ctx, n, what, try)
+		return a.tryAll(ctx, n, what, try)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -55,7 +55,7 @@ func (a *attempt) race(ctx context.Context, n int, what string, try func(context
 				go discard(done, running)
 				return o
 			}
-			worst = graver(worst, o.failure)
+			worst = worse(worst, o.failure)
 		}
 	}
 }
@@ -69,14 +69,14 @@ func discard(done <-chan outcome, running int) {
 	}
 }
 
-// survey is race for a dry run: it goes on past the winner, to show the choice.
-func (a *attempt) survey(ctx context.Context, n int, what string, try func(context.Context, int) outcome) outcome {
+// tryAll is race for a dry run: it goes on past the winner, to show the choice.
+func (a *attempt) tryAll(ctx context.Context, n int, what string, try func(context.Context, int) outcome) outcome {
 	var worst *Failure
 	var winner *outcome
 	tried := 0
 	for ; tried < n && (tried == 0 || a.mayDial(ctx)); tried++ {
 		if o := try(ctx, tried); o.failure != nil {
-			worst = graver(worst, o.failure)
+			worst = worse(worst, o.failure)
 		} else if winner == nil {
 			winner = &o
 		}
@@ -87,8 +87,8 @@ func (a *attempt) survey(ctx context.Context, n int, what string, try func(conte
 	return failed(summarize(worst, tried, n, what))
 }
 
-func graver(kept, next *Failure) *Failure {
-	if kept == nil || next.weight() > kept.weight() {
+func worse(kept, next *Failure) *Failure {
+	if kept == nil || next.severity() > kept.severity() {
 		return next
 	}
 	return kept

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/postern-project/postern/sdk"
 )
@@ -12,10 +11,10 @@ import (
 // Relays returns the nodes whose agents offer to dial dest for a node that has none.
 type Relays func(dest netip.AddrPort) []string
 
-// relaysFor returns, in the order to try them, the agents that may stand in
-// where a built-in policy wants one that is absent. A custom policy's word stands.
-func (a *attempt) relaysFor(p place, v ruling) []string {
-	if a.relays == nil || v.Err != nil || !p.IP.IsValid() || !strings.HasPrefix(v.Module, "builtin/") ||
+// relaysFor returns, in the order to try them, the agents that may relay
+// where a built-in policy wants one that is absent. A custom policy's decision is final.
+func (a *attempt) relaysFor(p candidate, v verdict) []string {
+	if a.relays == nil || v.Err != nil || !p.IP.IsValid() || !v.Builtin() ||
 		v.Action != sdk.ActionTunnel && v.Action != sdk.ActionUnavailable {
 		return nil
 	}
@@ -27,11 +26,11 @@ func (a *attempt) relaysFor(p place, v ruling) []string {
 		return nil
 	}
 	relays := slices.DeleteFunc(a.relays(netip.AddrPortFrom(p.IP, p.Port)), func(node string) bool { return !a.connected(node) })
-	order(relays, a.sound)
+	order(relays, a.responsive)
 	return relays
 }
 
-func (a *attempt) relay(ctx context.Context, p place, v ruling, route Route, relays []string) outcome {
+func (a *attempt) relay(ctx context.Context, p candidate, v verdict, route Route, relays []string) outcome {
 	route.Via, route.Why = ViaTunnel, "relayed, since its node has no agent"
 	return a.race(ctx, len(relays), "relays", func(ctx context.Context, i int) outcome {
 		return a.viaAgent(ctx, p, v, route, relays[i])

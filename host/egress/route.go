@@ -43,14 +43,14 @@ func (d Destination) String() string {
 	return d.Address
 }
 
-// Route is where a connection went, and on whose word.
+// Route is where a connection went, and which policy decided.
 type Route struct {
 	Destination
 
 	Via Via `json:"via,omitempty"`
 	// Agent is the node whose tunnel is used. It may differ from Node.
 	Agent string `json:"agent,omitempty"`
-	// Fallback is set if a direct dial stood in for a tunnel.
+	// Fallback is set if a direct dial replaced a tunnel.
 	Fallback bool `json:"fallback,omitempty"`
 	// Module is the policy that decided, and Why its reason.
 	Module string `json:"module,omitempty"`
@@ -70,8 +70,8 @@ func (r Route) Way() string {
 	return string(r.Via)
 }
 
-// A place is one address on the way to being dialled.
-type place struct {
+// A candidate is one address on the way to being dialled.
+type candidate struct {
 	routes.Match
 
 	// service is the one that the client asked for, if this is its endpoint.
@@ -79,15 +79,15 @@ type place struct {
 	portName string
 }
 
-func placeOf(m routes.Match) place {
+func candidateOf(m routes.Match) candidate {
 	if m.Kind == sdk.KindService {
-		return place{Match: m, service: m.Service, portName: m.PortName}
+		return candidate{Match: m, service: m.Service, portName: m.PortName}
 	}
-	return place{Match: m}
+	return candidate{Match: m}
 }
 
 // nodeName also knows the node of a pod whose Node object is missing.
-func (p place) nodeName() string {
+func (p candidate) nodeName() string {
 	switch {
 	case p.Node != nil:
 		return p.Node.Name
@@ -97,7 +97,7 @@ func (p place) nodeName() string {
 	return ""
 }
 
-func (p place) destination(asked target) Destination {
+func (p candidate) destination(asked target) Destination {
 	d := Destination{Kind: p.Kind.String(), Node: p.nodeName()}
 	if p.IP.IsValid() {
 		d.Address = netip.AddrPortFrom(p.IP, p.Port).String()

@@ -34,7 +34,7 @@ type timing struct {
 	newService time.Duration // for the owner of an address in the service CIDR
 	reask      time.Duration // at least, between two questions to the chain
 	stagger    time.Duration // before the next candidate joins a slow one
-	fallback   time.Duration // for a tunnel, where a direct dial may stand in
+	fallback   time.Duration // for a tunnel, where a direct dial may replace it
 }
 
 // defaultTiming answers within 8 s, inside a webhook's default 10.
@@ -48,13 +48,6 @@ var defaultTiming = timing{
 	reask:      20 * time.Millisecond,
 	stagger:    500 * time.Millisecond,
 	fallback:   4 * time.Second,
-}
-
-func (t timing) patience(p patience) time.Duration {
-	if p == forAgent {
-		return t.agent
-	}
-	return t.index
 }
 
 // Self says what this server is in the cluster.
@@ -85,13 +78,13 @@ type Options struct {
 	Chain   Chain
 	Tunnels Tunnels
 	Network Network
-	Ledger  *Ledger
+	Ledger  *Tracker
 	Self    Self
 	// Mode returns the mode in force.
 	Mode func() sdk.Mode
 	// KubeletsByName is set if the API server dials a kubelet by its node's name.
 	KubeletsByName bool
-	// Relays is nil unless agents may stand in for each other.
+	// Relays is nil unless agents may relay for each other.
 	Relays Relays
 }
 
@@ -103,7 +96,7 @@ type Router struct {
 	chain   Chain
 	tunnels Tunnels
 	network Network
-	ledger  *Ledger
+	tracker *Tracker
 	self    Self
 	mode    func() sdk.Mode
 	byName  bool
@@ -120,7 +113,7 @@ type Router struct {
 func NewRouter(o Options) *Router {
 	return &Router{
 		log: o.Log, index: o.Index, synced: o.Synced, chain: o.Chain, tunnels: o.Tunnels, network: o.Network,
-		ledger: o.Ledger, self: o.Self, mode: o.Mode, byName: o.KubeletsByName, relays: o.Relays,
+		tracker: o.Ledger, self: o.Self, mode: o.Mode, byName: o.KubeletsByName, relays: o.Relays,
 		timing:       defaultTiming,
 		pendingLimit: maxPending,
 		failureLog:   rate.NewLimiter(2, 50),
@@ -140,13 +133,13 @@ func (r *Router) Dial(ctx context.Context, client, target string) (*Conn, error)
 }
 
 func (r *Router) dial(ctx context.Context, client, text string) (*Conn, *Failure) {
-	record := r.ledger.begin(client, text)
+	record := r.tracker.begin(client, text)
 	o := r.connect(ctx, text, nil, false)
 	if o.failure != nil {
 		r.failed(ctx, record, o.failure)
 		return nil, o.failure
 	}
-	return r.ledger.opened(record, o.link), nil
+	return r.tracker.opened(record, o.link), nil
 }
 
 // connect is the one path of real dials and of explanations.
@@ -181,8 +174,8 @@ func (r *Router) connect(ctx context.Context, text string, trace *trace, dry boo
 }
 
 func (r *Router) failed(ctx context.Context, record Record, f *Failure) {
-	r.ledger.failed(record, f)
-	// The ledger and the metrics have each failure, however many the log leaves out.
+	r.tracker.failed(record, f)
+	// The tracker and the metrics have each failure, however many the log leaves out.
 	if r.debugging(ctx) || r.failureLog.Allow() {
 		r.log.Warn("Tunnel server egress proxy failed to connect", "target", record.Target, "reason", f.Reason, "error", f.Error())
 	}

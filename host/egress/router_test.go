@@ -188,7 +188,7 @@ func TestServiceSpreadsAndPrefersSoundAgents(t *testing.T) {
 			}
 			return slices.Compact(slices.Sorted(slices.Values(w.takeDials())))
 		}
-		equal(t, "both sound", fmt.Sprint(used()), "[a 10.42.1.5:8443 b 10.42.2.5:8443]")
+		equal(t, "both responsive", fmt.Sprint(used()), "[a 10.42.1.5:8443 b 10.42.2.5:8443]")
 		w.setAgent(tunnel.AgentInfo{Node: "a", Late: true})
 		equal(t, "a is late", fmt.Sprint(used()), "[b 10.42.2.5:8443]")
 		w.dropAgent("b")

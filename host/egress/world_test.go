@@ -81,7 +81,7 @@ func newWorld(t *testing.T) *world {
 	synced := make(chan struct{})
 	close(synced)
 	w.Router = NewRouter(Options{
-		Log: log, Synced: synced, Chain: fakeChain{w}, Tunnels: fakeTunnels{w}, Network: fakeNetwork{w}, Ledger: NewLedger(w.registry, nil),
+		Log: log, Synced: synced, Chain: fakeChain{w}, Tunnels: fakeTunnels{w}, Network: fakeNetwork{w}, Ledger: NewTracker(w.registry, nil),
 		Index: routes.NewIndex(log, routes.Networks{
 			Cluster: []netip.Prefix{netip.MustParsePrefix("10.42.0.0/16")},
 			Service: []netip.Prefix{netip.MustParsePrefix("10.43.0.0/16")},

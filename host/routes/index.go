@@ -28,17 +28,17 @@ type hostPort struct {
 	port uint16
 }
 
-// A home leads from a pod to its node's current object with no lookup by name,
+// A nodeRef leads from a pod to its node's current object with no lookup by name,
 // which in a large cluster costs as much as all the rest.
-type home struct {
-	node      *Node // nil while there is no such object
-	residents int
+type nodeRef struct {
+	node *Node // nil while there is no such object
+	pods int
 }
 
-// A resident is a pod that has addresses of its own.
-type resident struct {
-	pod  *Pod
-	home *home
+// A podRef is a pod that has addresses of its own, and the way to its node.
+type podRef struct {
+	pod *Pod
+	ref *nodeRef
 }
 
 // Index maps addresses and names to the objects that claim them. Its answers
@@ -56,9 +56,9 @@ type Index struct {
 	podCIDRs  bart.Table[[]*Node]
 
 	pods      map[objectKey]*Pod
-	podIPs    soleClaims[netip.Addr, resident]
+	podIPs    soleClaims[netip.Addr, podRef]
 	hostPorts claims[hostPort, *Pod]
-	homes     map[string]*home // by node name
+	nodeRefs  map[string]*nodeRef // by node name
 
 	services   map[objectKey]*Service
 	serviceIPs claims[netip.Addr, *Service]
@@ -76,8 +76,8 @@ func NewIndex(log *slog.Logger, networks Networks) *Index {
 		nodeIPs:       claims[netip.Addr, *Node]{},
 		nodeNames:     claims[string, *Node]{},
 		pods:          map[objectKey]*Pod{},
-		podIPs:        newSoleClaims[netip.Addr, resident](),
-		homes:         map[string]*home{},
+		podIPs:        soleClaims[netip.Addr, podRef]{map[netip.Addr]podRef{}, claims[netip.Addr, podRef]{}},
+		nodeRefs:      map[string]*nodeRef{},
 		hostPorts:     claims[hostPort, *Pod]{},
 		services:      map[objectKey]*Service{},
 		serviceIPs:    claims[netip.Addr, *Service]{},
@@ -119,184 +119,97 @@ func (x *Index) SetNode(n *Node) {
 	if reflect.DeepEqual(old, n) {
 		return // most updates are heartbeats
 	}
-	x.write(func() {
-		x.dropNode(x.nodes[n.Name])
-		x.nodes[n.Name] = n
-		if h := x.homes[n.Name]; h != nil {
-			h.node = n
-		}
-		for _, ip := range n.IPs {
-			x.nodeIPs.add(ip, n)
-		}
-		for _, name := range n.Names {
-			x.nodeNames.add(name, n)
-		}
-		for _, cidr := range n.PodCIDRs {
-			owners, _ := x.podCIDRs.Get(cidr)
-			x.podCIDRs.Insert(cidr, with(owners, n))
-		}
-	})
+	x.write(func() { put(x.nodes, n, x.claimNode) })
 	if old == nil || !slices.Equal(old.IPs, n.IPs) {
 		x.logIPs("updating", n.Name, "IP", n.IPs)
-		x.warnOfClash(n)
+		x.warnOfSharedAddress(n)
 	}
 }
 
 // DeleteNode removes a node, unless another has taken its name.
 func (x *Index) DeleteNode(n *Node) {
-	x.write(func() {
-		if held := x.nodes[n.Name]; held != nil && held.UID == n.UID {
-			x.dropNode(held)
-		}
-	})
+	x.write(func() { drop(x.nodes, n, x.claimNode) })
 	x.logIPs("removing", n.Name, "IP", n.IPs)
 }
 
-func (x *Index) dropNode(n *Node) {
-	if n == nil {
-		return
-	}
-	delete(x.nodes, n.Name)
-	if h := x.homes[n.Name]; h != nil {
-		h.node = nil
+func (x *Index) claimNode(op claimOp, n *Node) {
+	if ref := x.nodeRefs[n.Name]; ref != nil {
+		ref.node = x.nodes[n.Name]
 	}
 	for _, ip := range n.IPs {
-		x.nodeIPs.remove(ip, n)
+		x.nodeIPs.apply(op, ip, n)
 	}
 	for _, name := range n.Names {
-		x.nodeNames.remove(name, n)
+		x.nodeNames.apply(op, name, n)
 	}
 	for _, cidr := range n.PodCIDRs {
-		owners, _ := x.podCIDRs.Get(cidr)
-		if owners = without(owners, n); len(owners) > 0 {
-			x.podCIDRs.Insert(cidr, owners)
-		} else {
-			x.podCIDRs.Delete(cidr)
-		}
+		x.podCIDRs.Modify(cidr, func(owners []*Node, _ bool) ([]*Node, bool) {
+			owners = changed(op, owners, n)
+			return owners, len(owners) == 0
+		})
 	}
 }
 
 // SetPod adds a pod, in the place of any of that name.
 func (x *Index) SetPod(p *Pod) {
-	key := objectKey{p.Namespace, p.Name}
 	var old *Pod
-	x.write(func() {
-		old = x.pods[key]
-		x.dropPod(old)
-		x.pods[key] = p
-		for _, ip := range p.ownIPs() {
-			x.podIPs.add(ip, resident{p, x.moveIn(p.Node)})
-		}
-		for _, port := range p.hostPorts {
-			x.hostPorts.add(hostPort{p.Node, port.Port()}, p)
-		}
-	})
+	x.write(func() { old = put(x.pods, p, x.claimPod) })
 	if old != nil {
-		if old.Node == p.Node && slices.Equal(old.ownIPs(), p.ownIPs()) {
+		if old.Node == p.Node && slices.Equal(old.OwnIPs(), p.OwnIPs()) {
 			return
 		}
-		x.logIPs("removing", old.Node, "Pod IP", old.ownIPs())
+		x.logIPs("removing", old.Node, "Pod IP", old.OwnIPs())
 	}
-	x.logIPs("updating", p.Node, "Pod IP", p.ownIPs())
+	x.logIPs("updating", p.Node, "Pod IP", p.OwnIPs())
 }
 
 // DeletePod removes a pod, unless another has taken its name.
 func (x *Index) DeletePod(p *Pod) {
-	x.write(func() {
-		if held := x.pods[objectKey{p.Namespace, p.Name}]; held != nil && held.UID == p.UID {
-			x.dropPod(held)
-		}
-	})
-	x.logIPs("removing", p.Node, "Pod IP", p.ownIPs())
+	x.write(func() { drop(x.pods, p, x.claimPod) })
+	x.logIPs("removing", p.Node, "Pod IP", p.OwnIPs())
 }
 
-func (x *Index) dropPod(p *Pod) {
-	if p == nil {
-		return
-	}
-	delete(x.pods, objectKey{p.Namespace, p.Name})
-	for _, ip := range p.ownIPs() {
-		x.podIPs.remove(ip, resident{p, x.moveOut(p.Node)})
+func (x *Index) claimPod(op claimOp, p *Pod) {
+	for _, ip := range p.OwnIPs() {
+		ref := x.nodeRefs[p.Node]
+		if ref == nil {
+			ref = &nodeRef{node: x.nodes[p.Node]}
+			x.nodeRefs[p.Node] = ref
+		}
+		if ref.pods += int(op); ref.pods == 0 {
+			delete(x.nodeRefs, p.Node)
+		}
+		x.podIPs.apply(op, ip, podRef{p, ref})
 	}
 	for _, port := range p.hostPorts {
-		x.hostPorts.remove(hostPort{p.Node, port.Port()}, p)
+		x.hostPorts.apply(op, hostPort{p.Node, port.Port()}, p)
 	}
-}
-
-func (x *Index) moveIn(node string) *home {
-	h := x.homes[node]
-	if h == nil {
-		h = &home{node: x.nodes[node]}
-		x.homes[node] = h
-	}
-	h.residents++
-	return h
-}
-
-func (x *Index) moveOut(node string) *home {
-	h := x.homes[node]
-	if h.residents--; h.residents == 0 {
-		delete(x.homes, node)
-	}
-	return h
 }
 
 // SetService adds a Service, in the place of any of that name.
-func (x *Index) SetService(s *Service) {
-	key := objectKey{s.Namespace, s.Name}
-	x.write(func() {
-		x.dropService(x.services[key])
-		x.services[key] = s
-		for _, ip := range s.IPs {
-			x.serviceIPs.add(ip, s)
-		}
-	})
-}
+func (x *Index) SetService(s *Service) { x.write(func() { put(x.services, s, x.claimService) }) }
 
 // DeleteService removes a Service, unless another has taken its name.
-func (x *Index) DeleteService(s *Service) {
-	x.write(func() {
-		if held := x.services[objectKey{s.Namespace, s.Name}]; held != nil && held.UID == s.UID {
-			x.dropService(held)
-		}
-	})
-}
+func (x *Index) DeleteService(s *Service) { x.write(func() { drop(x.services, s, x.claimService) }) }
 
-func (x *Index) dropService(s *Service) {
-	if s == nil {
-		return
-	}
-	delete(x.services, objectKey{s.Namespace, s.Name})
+func (x *Index) claimService(op claimOp, s *Service) {
 	for _, ip := range s.IPs {
-		x.serviceIPs.remove(ip, s)
+		x.serviceIPs.apply(op, ip, s)
 	}
 }
 
 // SetEndpointSlice adds a slice, in the place of any of that name.
 func (x *Index) SetEndpointSlice(s *EndpointSlice) {
-	key := objectKey{s.Namespace, s.Name}
-	x.write(func() {
-		x.dropSlice(x.slices[key])
-		x.slices[key] = s
-		x.serviceSlices.add(objectKey{s.Namespace, s.service}, s)
-	})
+	x.write(func() { put(x.slices, s, x.claimSlice) })
 }
 
 // DeleteEndpointSlice removes a slice, unless another has taken its name.
 func (x *Index) DeleteEndpointSlice(s *EndpointSlice) {
-	x.write(func() {
-		if held := x.slices[objectKey{s.Namespace, s.Name}]; held != nil && held.UID == s.UID {
-			x.dropSlice(held)
-		}
-	})
+	x.write(func() { drop(x.slices, s, x.claimSlice) })
 }
 
-func (x *Index) dropSlice(s *EndpointSlice) {
-	if s == nil {
-		return
-	}
-	delete(x.slices, objectKey{s.Namespace, s.Name})
-	x.serviceSlices.remove(objectKey{s.Namespace, s.service}, s)
+func (x *Index) claimSlice(op claimOp, s *EndpointSlice) {
+	x.serviceSlices.apply(op, objectKey{s.Namespace, s.service}, s)
 }
 
 // logIPs words its lines as k3s does, since operators search for them.
@@ -309,9 +222,9 @@ func (x *Index) logIPs(verb, node, what string, ips []netip.Addr) {
 	}
 }
 
-// warnOfClash looks only at the address that the API server would dial. Nodes
+// warnOfSharedAddress looks only at the address that the API server would dial. Nodes
 // behind one NAT share an external address, and nothing is wrong with that.
-func (x *Index) warnOfClash(n *Node) {
+func (x *Index) warnOfSharedAddress(n *Node) {
 	x.mu.RLock()
 	owners := x.nodeIPs[n.IP()]
 	x.mu.RUnlock()

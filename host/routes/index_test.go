@@ -410,7 +410,7 @@ func TestHistoryLeavesNoTrace(t *testing.T) {
 		for _, n := range nodes {
 			x.DeleteNode(n)
 		}
-		if left := len(x.nodeIPs) + len(x.nodeNames) + len(x.podIPs.first) + len(x.podIPs.further) + len(x.homes) + len(x.hostPorts) + x.podCIDRs.Size(); left > 0 || x.Size() != (Size{}) {
+		if left := len(x.nodeIPs) + len(x.nodeNames) + len(x.podIPs.first) + len(x.podIPs.further) + len(x.nodeRefs) + len(x.hostPorts) + x.podCIDRs.Size(); left > 0 || x.Size() != (Size{}) {
 			t.Fatalf("seed %d: %d claims outlive their objects", seed, left)
 		}
 	}

@@ -94,7 +94,7 @@ func (x *Index) appendPod(entries []Entry, p *Pod) []Entry {
 	if p.Terminating {
 		base.Note = "terminating"
 	}
-	for _, ip := range p.ownIPs() {
+	for _, ip := range p.OwnIPs() {
 		e := base
 		e.Address, e.Kind, e.ip = ip.String(), EntryPod, ip
 		if m := x.Lookup(netip.AddrPortFrom(ip, 0)); m.Pod == nil || m.Pod.UID != p.UID {

@@ -3,6 +3,7 @@ package routes
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -99,7 +100,7 @@ func (x *Index) LookupEndpoint(e Endpoint) Match {
 	p := x.pods[objectKey{e.Namespace, e.Pod}]
 	switch {
 	case p == nil || !p.running():
-	case m.Kind == sdk.KindPod && slices.Contains(p.ownIPs(), m.IP):
+	case m.Kind == sdk.KindPod && slices.Contains(p.OwnIPs(), m.IP):
 		m.Pod, m.Node = p, x.nodes[p.Node]
 	case m.Kind == sdk.KindNodePort && m.Pod == nil && p.HostNetwork && p.Node == m.Node.Name:
 		m.Pod = p // it need not have declared the port
@@ -121,8 +122,8 @@ func (x *Index) locate(ip netip.Addr, port uint16) Match {
 func (x *Index) identify(m *Match) {
 	switch owners := x.nodeIPs[m.IP]; len(owners) {
 	case 0:
-		if r := x.heir(m.IP, m.CIDRNode); r.pod != nil {
-			m.Kind, m.Pod, m.Node = sdk.KindPod, r.pod, r.home.node
+		if r := x.podAt(m.IP, m.CIDRNode); r.pod != nil {
+			m.Kind, m.Pod, m.Node = sdk.KindPod, r.pod, r.ref.node
 		}
 	case 1:
 		x.onNode(m, owners[0])
@@ -147,8 +148,8 @@ func (x *Index) onNode(m *Match, n *Node) {
 	}
 }
 
-// heir picks the pod that most likely has an address now.
-func (x *Index) heir(ip netip.Addr, cidrNode *Node) resident {
+// podAt picks the pod that most likely has an address now.
+func (x *Index) podAt(ip netip.Addr, cidrNode *Node) podRef {
 	best := x.podIPs.first[ip]
 	for _, r := range x.podIPs.further[ip] {
 		if outranks(r.pod, best.pod, cidrNode) {
@@ -174,12 +175,7 @@ func outranks(a, b *Pod, cidrNode *Node) bool {
 }
 
 func within(networks []netip.Prefix, ip netip.Addr) bool {
-	for _, network := range networks {
-		if network.Contains(ip) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(networks, func(network netip.Prefix) bool { return network.Contains(ip) })
 }
 
 // Endpoint is one address behind a Service's port. Node and Pod may be empty.
@@ -264,11 +260,7 @@ func (x *Index) Service(namespace, name string) *Service {
 }
 
 func values[K comparable, V any](m map[K]V) []V {
-	all := make([]V, 0, len(m))
-	for _, v := range m {
-		all = append(all, v)
-	}
-	return all
+	return slices.AppendSeq(make([]V, 0, len(m)), maps.Values(m))
 }
 
 // NameSome names the first few nodes and counts the rest, for a message.

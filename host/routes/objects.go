@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/sdk"
@@ -103,7 +104,16 @@ type Pod struct {
 
 func (p *Pod) running() bool { return !p.Finished && p.Node != "" }
 
-func (p *Pod) ownIPs() []netip.Addr {
+// HostPorts returns the TCP ports that the pod declares on its node.
+func (p *Pod) HostPorts() (ports []uint16) {
+	for _, at := range p.hostPorts {
+		ports = append(ports, at.Port())
+	}
+	return ports
+}
+
+// OwnIPs returns nothing for a pod that has finished or uses its node's addresses.
+func (p *Pod) OwnIPs() []netip.Addr {
 	if p.HostNetwork || !p.running() {
 		return nil
 	}
@@ -222,8 +232,8 @@ func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
 		backends: make([]backend, 0, len(from.Endpoints)),
 	}
 	for _, port := range from.Ports {
-		if number := orZero(port.Port); validPort(number) && isTCP(orZero(port.Protocol)) {
-			s.ports = append(s.ports, Port{Name: orZero(port.Name), Number: uint16(number)})
+		if number := ptr.Deref(port.Port, 0); validPort(number) && isTCP(ptr.Deref(port.Protocol, "")) {
+			s.ports = append(s.ports, Port{Name: ptr.Deref(port.Name, ""), Number: uint16(number)})
 		}
 	}
 	for i := range from.Endpoints {
@@ -235,7 +245,7 @@ func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
 }
 
 func backendOf(from *discoveryv1.Endpoint) backend {
-	b := backend{node: sharedNames.share(orZero(from.NodeName))}
+	b := backend{node: sharedNames.share(ptr.Deref(from.NodeName, ""))}
 	// Kubernetes gives no meaning to any address but the first.
 	if len(from.Addresses) > 0 {
 		b.ip = parseIP(from.Addresses[0])
@@ -244,9 +254,9 @@ func backendOf(from *discoveryv1.Endpoint) backend {
 		b.pod = from.TargetRef.Name
 	}
 	switch c := from.Conditions; {
-	case c.Ready == nil || *c.Ready:
+	case ptr.Deref(c.Ready, true):
 		b.state = backendReady
-	case orZero(c.Serving) && orZero(c.Terminating):
+	case ptr.Deref(c.Serving, false) && ptr.Deref(c.Terminating, false):
 		b.state = backendDraining
 	}
 	return b
@@ -273,10 +283,3 @@ func canonicalName(name string) string { return strings.ToLower(strings.TrimSuff
 func validPort(port int32) bool { return port > 0 && port <= 0xffff }
 
 func isTCP(p corev1.Protocol) bool { return p == "" || p == corev1.ProtocolTCP }
-
-func orZero[T any](p *T) (value T) {
-	if p != nil {
-		value = *p
-	}
-	return value
-}

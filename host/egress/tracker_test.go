@@ -15,14 +15,14 @@ import (
 	"github.com/postern-project/postern/sdk"
 )
 
-func TestLedgerFollowsAConnectionFromOpenToClosed(t *testing.T) {
+func TestTrackerFollowsAConnectionFromOpenToClosed(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		conn, _ := w.Dial(t.Context(), "test", "10.42.1.5:80")
 		_, _ = conn.Write(make([]byte, 100))
 		var seen []string
 		ctx, stop := context.WithCancel(t.Context())
 		go func() {
-			_ = w.ledger.Watch(ctx, func(r Record) error {
+			_ = w.tracker.Watch(ctx, func(r Record) error {
 				seen = append(seen, fmt.Sprintf("%d %s %d", r.ID, r.State, r.BytesUp))
 				return nil
 			})
@@ -35,7 +35,7 @@ func TestLedgerFollowsAConnectionFromOpenToClosed(t *testing.T) {
 		synctest.Wait()
 		stop()
 		equal(t, "events", fmt.Sprintf("%q", seen), `["1 open 100" "2 failed 0" "1 closed 100"]`)
-		equal(t, "listed", len(w.ledger.Connections().Open), 0)
+		equal(t, "listed", len(w.tracker.Connections().Open), 0)
 		equal(t, "bytes once closed", w.metric("postern_egress_bytes_total", "tunnel", "up"), 100)
 		equal(t, "made", w.metric("postern_egress_connections_total", "tunnel", "ok"), 1)
 		equal(t, "failed", w.metric("postern_egress_connections_total", "none", "bad-target"), 1)
@@ -52,7 +52,7 @@ func TestRepeatedFailureTakesOneRowAndLittleLog(t *testing.T) {
 		for range 500 {
 			w.miss("10.42.1.5:1", ReasonPolicyDenied)
 		}
-		failures := w.ledger.Connections().Failures
+		failures := w.tracker.Connections().Failures
 		equal(t, "rows", len(failures), keptFailures)
 		equal(t, "oldest", failures[0].Target, "10.42.1.5:13")
 		equal(t, "repeats", failures[keptFailures-1].Repeats, 499)
@@ -65,7 +65,7 @@ func TestStuckWatchDelaysNoConnectionAndIsToldOfTheGap(t *testing.T) {
 		w.log = slog.New(slog.DiscardHandler)
 		ended := make(chan error)
 		go func() {
-			ended <- w.ledger.Watch(t.Context(), func(Record) error { time.Sleep(time.Second); return nil })
+			ended <- w.tracker.Watch(t.Context(), func(Record) error { time.Sleep(time.Second); return nil })
 		}()
 		synctest.Wait()
 		for range watchBacklog {
@@ -100,7 +100,7 @@ func TestAccessLogHasOneLineAConnectionAndFollowsRotation(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		w.ledger.access = access
+		w.tracker.access = access
 		ctx, stop := context.WithCancel(t.Context())
 		go access.Run(ctx)
 		route, _ := w.reach("10.42.1.5:80")
@@ -131,7 +131,7 @@ func TestBrokenAccessLogCostsLinesButNoConnection(t *testing.T) {
 			t.Fatal(err)
 		}
 		access.close()
-		w.ledger.access, access.records = access, make(chan Record, 2)
+		w.tracker.access, access.records = access, make(chan Record, 2)
 		for range 5 {
 			w.reach("10.42.1.5:80")
 		}

@@ -22,7 +22,7 @@ const (
 	maxRecorded  = 300 // bytes of a target or a client's name
 )
 
-// State is where a connection stands.
+// State says whether a connection is open, closed or failed.
 type State string
 
 // The states.
@@ -53,15 +53,15 @@ type Record struct {
 	Repeats int `json:"repeats,omitempty"`
 }
 
-// Connections is what the ledger holds at one moment, oldest first.
+// Connections is what the tracker holds at one moment, oldest first.
 type Connections struct {
 	Open     []Record `json:"open"`
 	Failures []Record `json:"failures"`
 }
 
-// Ledger accounts for connections: the open ones, the latest failures, the
+// Tracker accounts for connections: the open ones, the latest failures, the
 // metrics and the access log. Nothing in it makes a connection wait.
-type Ledger struct {
+type Tracker struct {
 	metrics *metrics
 	access  *AccessLog // nil if there is none
 	lastID  atomic.Uint64
@@ -73,88 +73,98 @@ type Ledger struct {
 	ended    map[Via]traffic // of connections that are closed
 }
 
+// Ledger is the former name of Tracker.
+//
+// Deprecated: use [Tracker].
+type Ledger = Tracker
+
+// NewLedger is the former name of NewTracker.
+//
+// Deprecated: use [NewTracker].
+func NewLedger(r prometheus.Registerer, access *AccessLog) *Tracker { return NewTracker(r, access) }
+
 type traffic struct{ connections, up, down int64 }
 
-// NewLedger returns an empty ledger. The access log may be nil.
-func NewLedger(registerer prometheus.Registerer, access *AccessLog) *Ledger {
-	l := &Ledger{access: access, open: map[uint64]*Conn{}, watchers: map[chan Record]struct{}{}, ended: map[Via]traffic{}}
-	l.metrics = newMetrics(registerer, l)
-	return l
+// NewTracker returns an empty tracker. The access log may be nil.
+func NewTracker(registerer prometheus.Registerer, access *AccessLog) *Tracker {
+	t := &Tracker{access: access, open: map[uint64]*Conn{}, watchers: map[chan Record]struct{}{}, ended: map[Via]traffic{}}
+	t.metrics = newMetrics(registerer, t)
+	return t
 }
 
-func (l *Ledger) begin(client, target string) Record {
-	return Record{ID: l.lastID.Add(1), Time: time.Now(), Client: plaintext.Line(client, maxRecorded), Target: plaintext.Line(target, maxRecorded)}
+func (t *Tracker) begin(client, target string) Record {
+	return Record{ID: t.lastID.Add(1), Time: time.Now(), Client: plaintext.Line(client, maxRecorded), Target: plaintext.Line(target, maxRecorded)}
 }
 
-func (l *Ledger) opened(r Record, made link) *Conn {
+func (t *Tracker) opened(r Record, made link) *Conn {
 	r.State, r.Status, r.Route = StateOpen, 200, made.route
 	r.ConnectSeconds = time.Since(r.Time).Seconds()
-	l.metrics.connected(r)
-	c := &Conn{Stream: made.stream, ledger: l, record: r}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.open[r.ID] = c
-	l.publish(r)
+	t.metrics.connected(r)
+	c := &Conn{Stream: made.stream, tracker: t, record: r}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.open[r.ID] = c
+	t.publish(r)
 	return c
 }
 
-func (l *Ledger) closed(c *Conn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.open[c.record.ID] == nil {
+func (t *Tracker) closed(c *Conn) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.open[c.record.ID] == nil {
 		return
 	}
 	r := c.Record()
 	r.State = StateClosed
-	delete(l.open, r.ID)
-	sum := l.ended[r.Via]
-	l.ended[r.Via] = traffic{up: sum.up + r.BytesUp, down: sum.down + r.BytesDown}
-	l.publish(r)
-	l.access.add(r)
+	delete(t.open, r.ID)
+	sum := t.ended[r.Via]
+	t.ended[r.Via] = traffic{up: sum.up + r.BytesUp, down: sum.down + r.BytesDown}
+	t.publish(r)
+	t.access.add(r)
 }
 
-func (l *Ledger) failed(r Record, f *Failure) {
+func (t *Tracker) failed(r Record, f *Failure) {
 	r.State, r.Status, r.Route, r.Failure = StateFailed, f.Status, f.route, f
 	r.Via = cmp.Or(r.Via, ViaNone)
 	r.ConnectSeconds = time.Since(r.Time).Seconds()
 	r.DurationSeconds = r.ConnectSeconds
-	l.metrics.failed(r)
-	l.access.add(r)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.publish(r)
+	t.metrics.failed(r)
+	t.access.add(r)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.publish(r)
 	// One target that fails each second must not push all others out.
-	if i := slices.IndexFunc(l.failures, func(old Record) bool { return old.Target == r.Target && old.Failure.Reason == f.Reason }); i >= 0 {
-		r.Repeats = l.failures[i].Repeats + 1
-		l.failures = slices.Delete(l.failures, i, i+1)
-	} else if len(l.failures) == keptFailures {
-		l.failures = slices.Delete(l.failures, 0, 1)
+	if i := slices.IndexFunc(t.failures, func(old Record) bool { return old.Target == r.Target && old.Failure.Reason == f.Reason }); i >= 0 {
+		r.Repeats = t.failures[i].Repeats + 1
+		t.failures = slices.Delete(t.failures, i, i+1)
+	} else if len(t.failures) == keptFailures {
+		t.failures = slices.Delete(t.failures, 0, 1)
 	}
-	l.failures = append(l.failures, r)
+	t.failures = append(t.failures, r)
 }
 
 // publish ends a watch that has fallen behind, as one with gaps would mislead.
-func (l *Ledger) publish(r Record) {
-	for watcher := range l.watchers {
+func (t *Tracker) publish(r Record) {
+	for watcher := range t.watchers {
 		select {
 		case watcher <- r:
 		default:
-			delete(l.watchers, watcher)
+			delete(t.watchers, watcher)
 			close(watcher)
 		}
 	}
 }
 
 // Connections returns the open connections and the latest failures.
-func (l *Ledger) Connections() Connections { return l.list(nil) }
+func (t *Tracker) Connections() Connections { return t.list(nil) }
 
-func (l *Ledger) list(watcher chan Record) Connections {
-	l.mu.Lock()
-	open, failures := slices.Collect(maps.Values(l.open)), append([]Record{}, l.failures...)
+func (t *Tracker) list(watcher chan Record) Connections {
+	t.mu.Lock()
+	open, failures := slices.Collect(maps.Values(t.open)), append([]Record{}, t.failures...)
 	if watcher != nil {
-		l.watchers[watcher] = struct{}{}
+		t.watchers[watcher] = struct{}{}
 	}
-	l.mu.Unlock()
+	t.mu.Unlock()
 	records := make([]Record, len(open))
 	for i, c := range open {
 		records[i] = c.Record()
@@ -164,13 +174,13 @@ func (l *Ledger) list(watcher chan Record) Connections {
 }
 
 // Watch sends what Connections returns, and then each change until ctx ends.
-func (l *Ledger) Watch(ctx context.Context, send func(Record) error) error {
+func (t *Tracker) Watch(ctx context.Context, send func(Record) error) error {
 	changes := make(chan Record, watchBacklog)
-	now := l.list(changes)
+	now := t.list(changes)
 	defer func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.watchers, changes)
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		delete(t.watchers, changes)
 	}()
 	for _, r := range slices.Concat(now.Failures, now.Open) {
 		if err := send(r); err != nil {
@@ -194,11 +204,11 @@ func (l *Ledger) Watch(ctx context.Context, send func(Record) error) error {
 
 // totals includes what open connections have moved so far, so that a stream
 // which lasts for days does not show up as one spike.
-func (l *Ledger) totals() map[Via]traffic {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	totals := maps.Clone(l.ended)
-	for _, c := range l.open {
+func (t *Tracker) totals() map[Via]traffic {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	totals := maps.Clone(t.ended)
+	for _, c := range t.open {
 		up, down := c.Transferred()
 		sum := totals[c.record.Via]
 		totals[c.record.Via] = traffic{sum.connections + 1, sum.up + up, sum.down + down}
@@ -207,10 +217,10 @@ func (l *Ledger) totals() map[Via]traffic {
 }
 
 // CloseAll closes every open connection.
-func (l *Ledger) CloseAll() {
-	l.mu.Lock()
-	open := slices.Collect(maps.Values(l.open))
-	l.mu.Unlock()
+func (t *Tracker) CloseAll() {
+	t.mu.Lock()
+	open := slices.Collect(maps.Values(t.open))
+	t.mu.Unlock()
 	for _, c := range open {
 		_ = c.Close()
 	}
@@ -220,8 +230,8 @@ func (l *Ledger) CloseAll() {
 type Conn struct {
 	Stream
 
-	ledger *Ledger
-	record Record
+	tracker *Tracker
+	record  Record
 }
 
 // Record describes the connection as it is now.
@@ -235,12 +245,12 @@ func (c *Conn) Record() Record {
 // Splice relays between client and the destination until both are done, and closes both.
 func (c *Conn) Splice(client net.Conn) {
 	c.Stream.Splice(client)
-	c.ledger.closed(c)
+	c.tracker.closed(c)
 }
 
 // Close ends the connection. It may be called twice, and during any other call.
 func (c *Conn) Close() error {
 	err := c.Stream.Close()
-	c.ledger.closed(c)
+	c.tracker.closed(c)
 	return err
 }

@@ -14,7 +14,7 @@ import (
 const noAgentCure = "check that postern agent runs on %s and can reach this server"
 
 // tunnel carries out a decision to tunnel, with its fallback if it has one.
-func (a *attempt) tunnel(ctx context.Context, p place, v ruling, route Route) outcome {
+func (a *attempt) tunnel(ctx context.Context, p candidate, v verdict, route Route) outcome {
 	route.Via = ViaTunnel
 	switch {
 	case !v.Fallback:
@@ -23,17 +23,17 @@ func (a *attempt) tunnel(ctx context.Context, p place, v ruling, route Route) ou
 		return a.withFallback(ctx, p, v, route)
 	}
 	// The agent may be restarting, and a fallback that leads nowhere must not cost the wait for it.
-	patient := v
-	patient.Fallback = false
+	tunnelOnly := v
+	tunnelOnly.Fallback = false
 	return a.race(ctx, 2, "ways", func(ctx context.Context, i int) outcome {
 		if i == 0 {
 			return a.withFallback(ctx, p, v, route)
 		}
-		return a.viaAgents(ctx, p, patient, route)
+		return a.viaAgents(ctx, p, tunnelOnly, route)
 	})
 }
 
-func (a *attempt) withFallback(ctx context.Context, p place, v ruling, route Route) outcome {
+func (a *attempt) withFallback(ctx context.Context, p candidate, v verdict, route Route) outcome {
 	limited, cancel := context.WithTimeout(ctx, a.timing.fallback)
 	o := a.viaAgents(limited, p, v, route)
 	cancel()
@@ -42,7 +42,7 @@ func (a *attempt) withFallback(ctx context.Context, p place, v ruling, route Rou
 		return o
 	}
 	if a.trace == nil {
-		a.ledger.metrics.fallbacks.Inc()
+		a.tracker.metrics.fallbacks.Inc()
 		if a.debugging(ctx) || a.fallbackLog.Allow() {
 			a.log.Warn("Tunnel server egress proxy falling back to a direct dial", "address", route.Address, "policy", route.Module, "cause", o.failure.Cause)
 		}
@@ -57,14 +57,14 @@ func (a *attempt) withFallback(ctx context.Context, p place, v ruling, route Rou
 	return failed(&both)
 }
 
-func (a *attempt) viaAgents(ctx context.Context, p place, v ruling, route Route) outcome {
+func (a *attempt) viaAgents(ctx context.Context, p candidate, v verdict, route Route) outcome {
 	if v.Action == sdk.ActionTunnel {
 		return a.viaAgent(ctx, p, v, route, v.Node)
 	}
 	nodes := a.matching(v.Selector)
 	if len(nodes) == 0 {
 		f := fail(ReasonNoAgent, HopServerToAgent, "no agent is connected on any node%s, as policy %s needs for %s", matching(v.Decision.Selector), route.Module, route.Destination).
-			cure("see postern status for the agents, and kubectl get nodes --show-labels").on(route).wait(forAgent)
+			cure("see postern status for the agents, and kubectl get nodes --show-labels").on(route).retry(a.timing.agent)
 		a.trace.dialled(v.step, route, time.Now(), f)
 		return failed(f)
 	}
@@ -88,11 +88,11 @@ func (r *Router) matching(selector labels.Selector) []string {
 			names = append(names, n.Name)
 		}
 	}
-	order(names, r.sound)
+	order(names, r.responsive)
 	return names
 }
 
-func (a *attempt) viaAgent(ctx context.Context, p place, v ruling, route Route, node string) outcome {
+func (a *attempt) viaAgent(ctx context.Context, p candidate, v verdict, route Route, node string) outcome {
 	route.Agent = node
 	a.dials.Add(1)
 	began := time.Now()

@@ -16,7 +16,7 @@ func TestPodsAreRememberedUntilTheAPIServerHasSpoken(t *testing.T) {
 	before.setPod(podAt("deleted", "10.42.0.4", nil))
 	stopping, stop := context.WithCancel(t.Context())
 	stop()
-	before.memorize(stopping)
+	before.keepCache(stopping)
 
 	restart := func(node string) *Authorizer {
 		options := before.Options
@@ -26,14 +26,14 @@ func TestPodsAreRememberedUntilTheAPIServerHasSpoken(t *testing.T) {
 		return a
 	}
 	if admits(restart("other"), "10.42.0.3:80") {
-		t.Error("another node's pods were recalled")
+		t.Error("another node's pods were loaded")
 	}
 	a := restart("edge")
 	if !admits(a, "10.42.0.3:80") || !admits(a, "10.42.0.4:80") {
 		t.Fatal("the pods were forgotten")
 	}
 	a.setPod(podAt("kept", "10.42.0.3", nil))
-	if a.forgetRecalled(); !admits(a, "10.42.0.3:80") || admits(a, "10.42.0.4:80") {
-		t.Error("the first list did not replace the memory")
+	if a.dropCachedPods(); !admits(a, "10.42.0.3:80") || admits(a, "10.42.0.4:80") {
+		t.Error("the first list did not replace the cache")
 	}
 }
