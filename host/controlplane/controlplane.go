@@ -164,7 +164,7 @@ func (c *ControlPlane) StopComponents(ctx context.Context) {
 
 func (c *ControlPlane) start(name string, args []string, grace time.Duration) (*process.Child, error) {
 	cfg := c.cfg
-	exceptions := []string{".svc", "." + cfg.ClusterDomain, joinCIDRs(cfg.ClusterCIDR), joinCIDRs(cfg.ServiceCIDR), c.ports.Direct().Addr().String()}
+	exceptions := []string{".svc", "." + cfg.ClusterDomain, nodeinfo.JoinCIDRs(cfg.ClusterCIDR), nodeinfo.JoinCIDRs(cfg.ServiceCIDR), c.ports.Direct().Addr().String()}
 	if name == apiServer {
 		// A node may have any address or name, and none must be sent to a proxy.
 		exceptions = []string{"*"}

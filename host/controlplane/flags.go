@@ -2,10 +2,10 @@ package controlplane
 
 import (
 	"fmt"
-	"net/netip"
 	"strconv"
 	"strings"
 
+	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/process"
 )
 
@@ -19,7 +19,7 @@ func (c *ControlPlane) apiServerArgs() []string {
 		"bind-address":      bind,
 		"secure-port":       strconv.Itoa(int(c.ports.Direct().Port())),
 		"advertise-address": c.ports.Advertised.String(),
-		// It would publish its inner port. The roster keeps those endpoints instead.
+		// It would publish its inner port. Postern keeps those endpoints instead, one for each live server.
 		"endpoint-reconciler-type": "none",
 		// Otherwise open watches hold up a stop for a minute.
 		"shutdown-watch-termination-grace-period": "2s",
@@ -38,7 +38,7 @@ func (c *ControlPlane) apiServerArgs() []string {
 		"allow-privileged":         "true",
 		"profiling":                "false",
 
-		"service-cluster-ip-range":         joinCIDRs(cfg.ServiceCIDR),
+		"service-cluster-ip-range":         nodeinfo.JoinCIDRs(cfg.ServiceCIDR),
 		"service-account-issuer":           "https://kubernetes.default.svc." + cfg.ClusterDomain,
 		"service-account-key-file":         a.ServiceKeyFile,
 		"service-account-signing-key-file": a.ServiceKeyFile,
@@ -85,8 +85,8 @@ func (c *ControlPlane) managerArgs(kubeconfig string) []string {
 	flags["service-account-private-key-file"] = a.ServiceKeyFile
 	flags["root-ca-file"] = a.Server.CertFile
 	flags["allocate-node-cidrs"] = "true"
-	flags["cluster-cidr"] = joinCIDRs(c.cfg.ClusterCIDR)
-	flags["service-cluster-ip-range"] = joinCIDRs(c.cfg.ServiceCIDR)
+	flags["cluster-cidr"] = nodeinfo.JoinCIDRs(c.cfg.ClusterCIDR)
+	flags["service-cluster-ip-range"] = nodeinfo.JoinCIDRs(c.cfg.ServiceCIDR)
 	// Its default is under /usr, which it would try to create.
 	flags["flex-volume-plugin-dir"] = c.dir.Path("server", "volume-plugins")
 	// No signer gets the server CA, or an approved request could pass for a server.
@@ -102,14 +102,6 @@ func (c *ControlPlane) managerArgs(kubeconfig string) []string {
 
 func (c *ControlPlane) schedulerArgs(kubeconfig string) []string {
 	return process.Args(componentFlags(kubeconfig), c.cfg.KubeSchedulerArg)
-}
-
-func joinCIDRs(cidrs []netip.Prefix) string {
-	texts := make([]string, len(cidrs))
-	for i, cidr := range cidrs {
-		texts[i] = cidr.String()
-	}
-	return strings.Join(texts, ",")
 }
 
 func (c *ControlPlane) egressSelectorFile() string {

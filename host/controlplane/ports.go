@@ -80,10 +80,10 @@ func (p Ports) Local(port uint16) netip.AddrPort {
 // Direct returns the shortest way to the API server from this machine.
 func (p Ports) Direct() netip.AddrPort { return cmp.Or(p.Inner, p.Local(p.API)) }
 
-func checkFree(address, cure string) error {
+func checkFree(address, advice string) error {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
-		return fmt.Errorf("%w; stop what uses that port, or %s", err, cure)
+		return fmt.Errorf("%w; stop what uses that port, or %s", err, advice)
 	}
 	return listener.Close()
 }

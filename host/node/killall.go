@@ -60,10 +60,10 @@ func KillAll(ctx context.Context, dataDir string) (Killed, error) {
 	}
 	extendPath()
 	k := Killed{Ran: true, Network: l.isCurrent()}
-	return k.sweep(ctx, l, f)
+	return k.remove(ctx, l, f)
 }
 
-func (k Killed) sweep(ctx context.Context, l layout, f footprint) (Killed, error) {
+func (k Killed) remove(ctx context.Context, l layout, f footprint) (Killed, error) {
 	var err error
 	// Another runtime's pods can be told from a later node's only while the kubelet's directory is ours.
 	if f.RuntimeSocket == "" || k.Network {

@@ -146,7 +146,7 @@ func (n *Node) kubeProxySpec() process.Spec {
 		"kubeconfig":        n.agent.Files().KubeProxyKubeconfig,
 		"hostname-override": n.self.Name,
 		"bind-address":      n.self.InternalIPs[0].String(),
-		"cluster-cidr":      strings.Join(prefixStrings(n.cluster.ClusterCIDR), ","),
+		"cluster-cidr":      nodeinfo.JoinCIDRs(n.cluster.ClusterCIDR),
 		"proxy-mode":        "iptables",
 		// The machine's conntrack settings are the operator's, and read-only in a container.
 		"conntrack-max-per-core":            "0",
@@ -159,13 +159,5 @@ func (n *Node) kubeProxySpec() process.Spec {
 // noProxy keeps the cluster's own addresses out of a proxy that the children inherit.
 func (n *Node) noProxy() []string {
 	c := n.cluster
-	return process.NoProxy(append(prefixStrings(slices.Concat(c.ClusterCIDR, c.ServiceCIDR)), ".svc", "."+c.ClusterDomain)...)
-}
-
-func prefixStrings(prefixes []netip.Prefix) []string {
-	texts := make([]string, len(prefixes))
-	for i, prefix := range prefixes {
-		texts[i] = prefix.String()
-	}
-	return texts
+	return process.NoProxy(nodeinfo.JoinCIDRs(slices.Concat(c.ClusterCIDR, c.ServiceCIDR)), ".svc", "."+c.ClusterDomain)
 }

@@ -11,22 +11,19 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/moby/sys/mountinfo"
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
-
-	"github.com/postern-project/postern/host/background"
 )
 
 // killShims ends the shims of the containerd at socket, and all below them.
 // A shim adopts its containers' orphans, so it goes last.
 func killShims(ctx context.Context, socket string) error {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	for {
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		shims, below, err := shimProcesses(socket)
 		if err != nil || len(shims) == 0 {
-			return err
+			return struct{}{}, backoff.Permanent(err)
 		}
 		if len(below) == 0 {
 			below = shims
@@ -34,10 +31,9 @@ func killShims(ctx context.Context, socket string) error {
 		for _, pid := range below {
 			_ = unix.Kill(pid, unix.SIGKILL)
 		}
-		if !background.Pause(ctx, 50*time.Millisecond) {
-			return fmt.Errorf("processes %v do not end, perhaps for a volume that hangs; run killall again, or reboot", below)
-		}
-	}
+		return struct{}{}, fmt.Errorf("processes %v do not end, perhaps for a volume that hangs; run killall again, or reboot", below)
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(50*time.Millisecond)), backoff.WithMaxElapsedTime(30*time.Second))
+	return err
 }
 
 func shimProcesses(socket string) (shims, below []int, err error) {

@@ -16,6 +16,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/postern-project/postern/host/agent"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -214,15 +216,11 @@ func (f *findings) checkAddresses(cfg *config.Config, self nodeinfo.Description)
 
 // inUse allows a moment for the kubelet of a postern that has just been killed.
 func inUse(address netip.AddrPort) bool {
-	for range 20 {
-		listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(address))
-		if err == nil {
-			_ = listener.Close()
-		}
-		if !errors.Is(err, syscall.EADDRINUSE) {
-			return false
-		}
-		time.Sleep(100 * time.Millisecond)
+	listener, err := backoff.Retry(context.Background(), func() (*net.TCPListener, error) {
+		return net.ListenTCP("tcp", net.TCPAddrFromAddrPort(address))
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(100*time.Millisecond)), backoff.WithMaxTries(20))
+	if err == nil {
+		_ = listener.Close()
 	}
-	return true
+	return errors.Is(err, syscall.EADDRINUSE)
 }

@@ -11,12 +11,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
+	grpcbackoff "google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
-
-	"github.com/postern-project/postern/host/background"
 )
 
 // stopGrace is how long killall gives a container between SIGTERM and SIGKILL.
@@ -37,7 +36,7 @@ func dialRuntime(socket string) (*runtime, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
 		}),
 		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: time.Second},
+			Backoff:           grpcbackoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: time.Second},
 			MinConnectTimeout: 5 * time.Second,
 		}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(16<<20)),
@@ -60,13 +59,12 @@ func (r *runtime) ready(ctx context.Context) error {
 
 // await gives a runtime that is starting time to load its containers.
 func (r *runtime) await(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	const limit = 20 * time.Second
+	attempts, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	for {
-		if err := r.ready(ctx); err == nil || !background.Pause(ctx, 50*time.Millisecond) {
-			return err
-		}
-	}
+	_, err := backoff.Retry(ctx, func() (struct{}, error) { return struct{}{}, r.ready(attempts) },
+		backoff.WithBackOff(backoff.NewConstantBackOff(50*time.Millisecond)), backoff.WithMaxElapsedTime(limit))
+	return err
 }
 
 // usesSystemd reports the cgroup driver of a runtime that we did not configure.

@@ -10,7 +10,7 @@ import (
 	"github.com/postern-project/postern/host/health"
 )
 
-// A part is one line of the node's health.
+// A part is one line of the node's section in `postern status`.
 type part string
 
 const (

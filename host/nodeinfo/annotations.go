@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/base32"
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"strings"
 )
@@ -26,10 +27,10 @@ const (
 // taken from d.Annotations, and only if they have the promised shape.
 func (d Description) NodeAnnotations() map[string]string {
 	args, env := d.Annotations[AnnotationArgs], d.Annotations[AnnotationEnv]
-	if !holds[[]string](args) {
+	if !isJSONOf[[]string](args) {
 		args = ""
 	}
-	if !holds[map[string]string](env) {
+	if !isJSONOf[map[string]string](env) {
 		env = ""
 	}
 	hash := ""
@@ -50,15 +51,20 @@ func (d Description) NodeAnnotations() map[string]string {
 }
 
 // JoinIPs joins addresses with commas.
-func JoinIPs(ips []netip.Addr) string {
-	texts := make([]string, len(ips))
-	for i, ip := range ips {
-		texts[i] = ip.String()
+func JoinIPs(ips []netip.Addr) string { return commaJoined(ips) }
+
+// JoinCIDRs joins networks with commas.
+func JoinCIDRs(cidrs []netip.Prefix) string { return commaJoined(cidrs) }
+
+func commaJoined[T netip.Addr | netip.Prefix](values []T) string {
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = fmt.Sprint(value)
 	}
 	return strings.Join(texts, ",")
 }
 
-func holds[T []string | map[string]string](text string) bool {
+func isJSONOf[T []string | map[string]string](text string) bool {
 	var value T
 	return len(text) <= MaxAnnotationBytes && json.Unmarshal([]byte(text), &value) == nil && value != nil
 }

@@ -24,10 +24,8 @@ func detectIPs() []netip.Addr {
 		}
 		addrs, _ := link.Addrs()
 		for _, addr := range addrs {
-			if network, ok := addr.(*net.IPNet); ok {
-				if ip, ok := usable(network.IP); ok {
-					return []netip.Addr{ip}
-				}
+			if network, err := netip.ParsePrefix(addr.String()); err == nil && network.Addr().IsGlobalUnicast() {
+				return []netip.Addr{network.Addr()}
 			}
 		}
 	}

@@ -66,7 +66,7 @@ func (d DNS) Register(r *controllers.Registry) error {
 			again.Reset(dnsCheckEvery)
 			var errs []error
 			for _, object := range objects {
-				if err := keep(ctx, r.Client().CoreV1().RESTClient(), object, wanted); err != nil {
+				if err := applyOrDelete(ctx, r.Client().CoreV1().RESTClient(), object, wanted); err != nil {
 					errs = append(errs, fmt.Errorf("%s %s: %w", object.GetKind(), object.GetName(), err))
 				}
 			}
@@ -97,7 +97,7 @@ func dnsObjects(domain string, addresses []netip.Addr) ([]*unstructured.Unstruct
 	return objects, nil
 }
 
-func keep(ctx context.Context, api rest.Interface, object *unstructured.Unstructured, wanted bool) error {
+func applyOrDelete(ctx context.Context, api rest.Interface, object *unstructured.Unstructured, wanted bool) error {
 	at := func(r *rest.Request) *rest.Request {
 		return r.AbsPath(objectPath(object)).SetHeader("Accept", "application/json")
 	}

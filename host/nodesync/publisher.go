@@ -33,25 +33,25 @@ func (Publisher) Name() string { return "peer-publisher" }
 // Register implements controllers.Controller.
 func (p Publisher) Register(r *controllers.Registry) error {
 	stale := make(chan struct{}, 1)
-	touch := func(string) {
+	markStale := func(string) {
 		select {
 		case stale <- struct{}{}:
 		default:
 		}
 	}
-	p.Joined.OnChange(touch)
+	p.Joined.OnChange(markStale)
 	// Most changes to a Node are heartbeats, which must not cost a pass over all of them.
 	seen := map[string][]string{}
 	err := r.Nodes(controllers.Handler[*corev1.Node]{
 		Set: func(node *corev1.Node) {
 			if !slices.Equal(seen[node.Name], node.Spec.PodCIDRs) {
 				seen[node.Name] = node.Spec.PodCIDRs
-				touch(node.Name)
+				markStale(node.Name)
 			}
 		},
 		Delete: func(node *corev1.Node) {
 			delete(seen, node.Name)
-			touch(node.Name)
+			markStale(node.Name)
 		},
 	})
 	if err != nil {

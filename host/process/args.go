@@ -20,12 +20,9 @@ func Args(ours map[string]string, users []string) []string {
 		if !hasValue {
 			value = "true"
 		}
-		base := strings.TrimRight(name, "+-")
-		edit, have := name[len(base):], values[base]
 		// The programs treat '_' in a flag's name as '-'.
-		if normal := strings.ReplaceAll(base, "_", "-"); normal != base {
-			base, have = normal, values[normal]
-		}
+		base := strings.ReplaceAll(strings.TrimRight(name, "+-"), "_", "-")
+		edit, have := name[len(base):], values[base]
 		switch {
 		case base == "":
 		case edit == "+" && len(have) > 0:

@@ -11,12 +11,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"gopkg.in/natefinch/lumberjack.v2"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 const (
-	firstBackoff = 250 * time.Millisecond
-	maxBackoff   = 15 * time.Second
 	// A child that ran for stableAfter starts its back-off afresh.
 	stableAfter = time.Minute
 	// WaitReady gives up after this many quick exits in a row.
@@ -80,24 +81,20 @@ func (c *Child) Status() Status {
 
 // WaitReady calls probe until it succeeds. It fails if ctx ends or the child keeps exiting.
 func (c *Child) WaitReady(ctx context.Context, probe func(context.Context) error) error {
-	ticker := time.NewTicker(100 * time.Millisecond)
-	defer ticker.Stop()
-	for {
+	var last error
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		attempt, cancel := context.WithTimeout(ctx, 5*time.Second)
-		err := probe(attempt)
-		cancel()
-		if err == nil {
-			return nil
+		defer cancel()
+		last = probe(attempt)
+		if status := c.Status(); last != nil && status.Failures >= hopelessFailures {
+			return struct{}{}, backoff.Permanent(fmt.Errorf("%s keeps failing: %s; its whole output is in %s", status.Name, status.LastExit, status.LogFile))
 		}
-		if status := c.Status(); status.Failures >= hopelessFailures {
-			return fmt.Errorf("%s keeps failing: %s; its whole output is in %s", status.Name, status.LastExit, status.LogFile)
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("%s is not ready (%w): %w; its output is in %s", c.spec.Name, ctx.Err(), err, c.file.Filename)
-		case <-ticker.C:
-		}
+		return struct{}{}, last
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(100*time.Millisecond)), backoff.WithMaxElapsedTime(0))
+	if err != nil && ctx.Err() != nil {
+		return fmt.Errorf("%s is not ready (%w): %w; its output is in %s", c.spec.Name, ctx.Err(), last, c.file.Filename)
 	}
+	return err
 }
 
 func (c *Child) ended() bool {
@@ -126,6 +123,7 @@ func (c *Child) supervise(launched chan<- error) {
 	if err != nil {
 		return
 	}
+	delays := &backoff.ExponentialBackOff{InitialInterval: 250 * time.Millisecond, Multiplier: 2, MaxInterval: 15 * time.Second}
 	for {
 		asked := false
 		if err == nil {
@@ -133,13 +131,9 @@ func (c *Child) supervise(launched chan<- error) {
 		}
 		var delay time.Duration
 		if !asked {
-			delay = c.failed(err)
+			delay = c.failed(err, delays)
 		}
-		select {
-		case <-c.stopping.Done():
-		case <-time.After(delay):
-		}
-		if c.stopping.Err() != nil {
+		if !background.Pause(c.stopping, delay) {
 			return
 		}
 		c.update(func(s *Status) { s.Restarts++ })
@@ -189,17 +183,17 @@ func (c *Child) wait(cmd *exec.Cmd) (asked bool, err error) {
 }
 
 // failed records an exit that nobody asked for, and returns the back-off.
-func (c *Child) failed(cause error) time.Duration {
+func (c *Child) failed(cause error, delays backoff.BackOff) time.Duration {
 	lines := c.output.take()
-	var delay time.Duration
 	c.update(func(s *Status) {
 		if time.Since(s.Since) > stableAfter {
 			s.Failures = 0
+			delays.Reset()
 		}
-		delay = min(firstBackoff<<min(s.Failures, 16), maxBackoff)
 		s.Failures++
 		s.LastExit = fmt.Sprintf("%v: %s", cause, likelyCause(lines))
 	})
+	delay := delays.NextBackOff()
 	c.log.Error(c.spec.Name+" exited; restarting it", "cause", cause, "delay", delay, "last_output", strings.Join(lines, " | "))
 	return delay
 }
