@@ -10,17 +10,17 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
+	grpcbackoff "google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/pki"
 )
@@ -32,13 +32,13 @@ const (
 	requestTimeout = 7 * time.Second
 	slowRequest    = 30 * time.Second
 	retryEvery     = 250 * time.Millisecond
-	complainEvery  = 10 * time.Second
+	warnEvery      = 10 * time.Second
 )
 
 // newClient does not connect. Its errors are reported by the callers, with their context.
 func newClient(endpoints []string, tlsConfig *tls.Config) (*clientv3.Client, error) {
-	pace := backoff.DefaultConfig
-	pace.BaseDelay, pace.MaxDelay = 50*time.Millisecond, time.Second
+	reconnect := grpcbackoff.DefaultConfig
+	reconnect.BaseDelay, reconnect.MaxDelay = 50*time.Millisecond, time.Second
 	return clientv3.New(clientv3.Config{
 		Endpoints:            endpoints,
 		TLS:                  tlsConfig,
@@ -47,7 +47,7 @@ func newClient(endpoints []string, tlsConfig *tls.Config) (*clientv3.Client, err
 		DialKeepAliveTimeout: 10 * time.Second,
 		DialOptions: []grpc.DialOption{
 			grpc.WithNoProxy(),
-			grpc.WithConnectParams(grpc.ConnectParams{Backoff: pace, MinConnectTimeout: requestTimeout}),
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: requestTimeout}),
 		},
 	})
 }
@@ -74,44 +74,40 @@ func externalClient(cfg *config.Config) (*clientv3.Client, error) {
 
 // read makes one linearizable read. Unlike the client's own, it fails at once, and with the cause, when there is no connection.
 func read(ctx context.Context, client *clientv3.Client) error {
-	_, err := pb.NewKVClient(client.ActiveConnection()).Range(ctx, &pb.RangeRequest{Key: []byte(lineageKey), CountOnly: true})
+	_, err := pb.NewKVClient(client.ActiveConnection()).Range(ctx, &pb.RangeRequest{Key: []byte(generationKey), CountOnly: true})
 	return err
 }
 
 func awaitExternal(ctx context.Context, client *clientv3.Client, log *slog.Logger) error {
-	return retry(ctx, log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
+	return waitFor(ctx, log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
 		err := read(ctx, client)
 		if status.Code(err) == codes.PermissionDenied || err != nil && strings.Contains(err.Error(), "tls: ") {
-			return permanent{fmt.Errorf("datastore-endpoint: %s; check datastore-cafile, datastore-certfile and datastore-keyfile", status.Convert(err).Message())}
+			return backoff.Permanent(fmt.Errorf("datastore-endpoint: %s; check datastore-cafile, datastore-certfile and datastore-keyfile", status.Convert(err).Message()))
 		}
 		return err
 	})
 }
 
-// permanent marks an error that trying again cannot cure.
-type permanent struct{ error }
-
-func (p permanent) Unwrap() error { return p.error }
-
-// retry repeats attempt, each time with a deadline, until it succeeds or fails
-// for good. While it waits it says so, with the latest cause.
-func retry(ctx context.Context, log *slog.Logger, waiting string, attempt func(context.Context) error) error {
-	complain := time.Now().Add(probeTimeout)
-	for {
-		bounded, cancel := context.WithTimeout(ctx, requestTimeout)
-		err := attempt(bounded)
-		cancel()
-		if err == nil || errors.As(err, &permanent{}) {
-			return err
-		}
-		if ctx.Err() == nil && time.Now().After(complain) {
-			complain = time.Now().Add(complainEvery)
+// waitFor repeats attempt, each time with a deadline, until it succeeds or returns
+// a backoff.Permanent error. While it waits it says so, with the latest cause.
+func waitFor(ctx context.Context, log *slog.Logger, waiting string, attempt func(context.Context) error) error {
+	var last error
+	warnAt := time.Now().Add(probeTimeout)
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
+		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+		defer cancel()
+		last = attempt(ctx)
+		return struct{}{}, last
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(retryEvery)), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(err error, _ time.Duration) {
+		if time.Now().After(warnAt) {
+			warnAt = time.Now().Add(warnEvery)
 			log.Warn(waiting, "cause", err)
 		}
-		if !background.Pause(ctx, retryEvery) {
-			return fmt.Errorf("%w (%w)", context.Cause(ctx), err)
-		}
+	}))
+	if !errors.Is(last, err) {
+		return fmt.Errorf("%w (%w)", err, last) // ctx ended
 	}
+	return err
 }
 
 // unlessTransient marks as permanent every error but those of a cluster that is electing, cut off or being repaired.
@@ -124,5 +120,5 @@ func unlessTransient(err error) error {
 		slices.Contains([]codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Canceled}, code) {
 		return err
 	}
-	return permanent{err}
+	return backoff.Permanent(err)
 }

@@ -11,7 +11,7 @@ type Database interface {
 	Size() int64
 }
 
-// WithDatabase lends the member's database to use. It holds every write that was
+// WithDatabase calls use with the member's database. It holds every write that was
 // acknowledged before the call, unless there is no quorum to confirm that; a
 // copy is then needed more than ever, so current is false and use still runs.
 func (s *Store) WithDatabase(ctx context.Context, use func(db Database, current bool) error) error {
@@ -24,10 +24,10 @@ func (s *Store) WithDatabase(ctx context.Context, use func(db Database, current 
 	current := read(confirming, m.client) == nil
 	m.database.RLock()
 	defer m.database.RUnlock()
-	if err := context.Cause(m.engine.alive); err != nil {
+	if err := context.Cause(m.instance.alive); err != nil {
 		return err
 	}
-	view := m.engine.Server.Backend().Snapshot()
+	view := m.instance.Server.Backend().Snapshot()
 	defer view.Close()
 	return use(view, current)
 }

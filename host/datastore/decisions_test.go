@@ -31,22 +31,22 @@ func TestARemovalMustLeaveAQuorum(t *testing.T) {
 
 func TestOnlyALaterResetSupersedes(t *testing.T) {
 	now := time.Now()
-	old, reset := Lineage{ID: "a", Began: now, Reset: true}, Lineage{ID: "b", Began: now.Add(time.Second), Reset: true}
-	empty := Lineage{ID: "c", Began: now.Add(time.Hour)}
-	if !reset.supersedes(old) || old.supersedes(reset) || reset.supersedes(reset) || empty.supersedes(old) || (Lineage{}).supersedes(old) {
+	old, reset := Generation{ID: "a", Began: now, Reset: true}, Generation{ID: "b", Began: now.Add(time.Second), Reset: true}
+	empty := Generation{ID: "c", Began: now.Add(time.Hour)}
+	if !reset.supersedes(old) || old.supersedes(reset) || reset.supersedes(reset) || empty.supersedes(old) || (Generation{}).supersedes(old) {
 		t.Fatal("the wrong cluster gives way")
 	}
 }
 
 func TestASlowLearnerGetsMoreTimeThanASilentOne(t *testing.T) {
 	now := time.Now()
-	for watch, evicted := range map[learnerWatch]bool{
+	for progress, evicted := range map[learnerProgress]bool{
 		{now.Add(-time.Minute), now}:                   false,
 		{now.Add(-time.Minute), now.Add(-time.Minute)}: true,
 		{now.Add(-time.Hour), now}:                     true,
 	} {
-		if got := watch.verdict(now); (got != "") != evicted {
-			t.Errorf("%v: %q", watch, got)
+		if got := progress.evictionReason(now); (got != "") != evicted {
+			t.Errorf("%v: %q", progress, got)
 		}
 	}
 }

@@ -4,10 +4,9 @@ import (
 	"context"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
-
-	"github.com/postern-project/postern/host/background"
 )
 
 const (
@@ -24,7 +23,7 @@ func newSession(ctx context.Context, client *clientv3.Client) (*concurrency.Sess
 	if err != nil {
 		return nil, nil, err
 	}
-	session, err := concurrency.NewSession(client, concurrency.WithLease(lease.ID))
+	session, err := concurrency.NewSession(client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
 	if err != nil {
 		return nil, nil, err
 	}
@@ -51,26 +50,22 @@ func tryLock(ctx context.Context, client *clientv3.Client, name string) (unlock 
 	return release, nil
 }
 
-// inSessions calls work for one session after another until ctx ends. Work's context ends with its session.
-func (s *Store) inSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
-	for ok := true; ok; ok = background.Pause(ctx, retryEvery) {
+// withSessions calls work for one session after another until ctx ends. Work's context ends with its session.
+func (s *Store) withSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
+	_, _ = backoff.Retry(ctx, func() (struct{}, error) {
 		session, release, err := newSession(ctx, s.client)
 		if err != nil {
-			continue // no quorum, which the health report shows
+			return struct{}{}, err // no quorum, which the health report shows
 		}
-		term, cancel := context.WithCancel(ctx)
-		go func() {
-			<-session.Done()
-			cancel()
-		}()
-		work(term, session)
-		release()
-	}
+		defer release()
+		work(session.Ctx(), session)
+		return struct{}{}, concurrency.ErrSessionExpired
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(retryEvery)), backoff.WithMaxElapsedTime(0))
 }
 
 // Lead implements controllers.Elector. The election is held in etcd, so that it needs no API write.
 func (s *Store) Lead(ctx context.Context, work func(context.Context)) {
-	s.inSessions(ctx, func(term context.Context, session *concurrency.Session) {
+	s.withSessions(ctx, func(term context.Context, session *concurrency.Session) {
 		if s.campaign(term, session) == nil {
 			s.log.Info("This server now runs the cluster-wide controllers")
 			work(term)

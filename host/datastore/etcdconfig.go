@@ -40,8 +40,7 @@ var reservedFlags = []string{
 	"peer-cert-file", "peer-key-file", "peer-trusted-ca-file", "peer-client-", "peer-auto-tls",
 }
 
-func urlsAt(scheme string, port uint16, ips ...netip.Addr) []url.URL {
-	var urls []url.URL
+func urlsAt(scheme string, port uint16, ips ...netip.Addr) (urls []url.URL) {
 	for _, ip := range slices.Compact(ips) {
 		urls = append(urls, url.URL{Scheme: scheme, Host: netip.AddrPortFrom(ip, port).String()})
 	}

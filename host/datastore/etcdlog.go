@@ -1,6 +1,8 @@
 package datastore
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -21,6 +23,29 @@ func Guard(log *slog.Logger, fail func(error)) *zap.Logger {
 	return logging.Zap(log.With("component", "etcd")).WithOptions(zap.WithFatalHook(hook), zap.WithPanicHook(hook))
 }
 
+// RunGuarded runs code of etcd that cannot be cancelled and meets a full disk with a panic.
+func RunGuarded(ctx context.Context, log *slog.Logger, work func(*zap.Logger) error) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	result := make(chan error, 1)
+	go func() {
+		defer recoverTo(end)
+		result <- work(Guard(log, end))
+	}()
+	select {
+	case err := <-result:
+		return errors.Join(err, context.Cause(ctx))
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func recoverTo(end context.CancelCauseFunc) {
+	if cause := recover(); cause != nil {
+		end(fmt.Errorf("%w: %v", errFatal, cause))
+	}
+}
+
 type parkHook func(error)
 
 func (fail parkHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
@@ -34,23 +59,23 @@ func (fail parkHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field
 	select {}
 }
 
-// falseAlarms are messages of etcd that would mislead an operator.
-var falseAlarms = []string{
+// misleadingMessages are warnings of etcd that need no action.
+var misleadingMessages = []string{
 	"simple token is not cryptographically signed",  // its password authentication is off
-	"setting up serving from embedded etcd failed.", // said at each clean stop; a real fault ends the engine
+	"setting up serving from embedded etcd failed.", // said at each clean stop; a real fault ends the instance
 }
 
-// quieten drops the false alarms, and the repeats that come many times a second while a peer is down.
-func quieten(core zapcore.Core) zapcore.Core {
-	return quietCore{zapcore.NewSamplerWithOptions(core, time.Minute, 3, 0)}
+// filterLog drops misleadingMessages, and the repeats that come many times a second while a peer is down.
+func filterLog(core zapcore.Core) zapcore.Core {
+	return filterCore{zapcore.NewSamplerWithOptions(core, time.Minute, 3, 0)}
 }
 
-type quietCore struct{ zapcore.Core }
+type filterCore struct{ zapcore.Core }
 
-func (c quietCore) With(fields []zapcore.Field) zapcore.Core { return quietCore{c.Core.With(fields)} }
+func (c filterCore) With(fields []zapcore.Field) zapcore.Core { return filterCore{c.Core.With(fields)} }
 
-func (c quietCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
-	if slices.Contains(falseAlarms, entry.Message) {
+func (c filterCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	if slices.Contains(misleadingMessages, entry.Message) {
 		return checked
 	}
 	return c.Core.Check(entry, checked)

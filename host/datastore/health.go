@@ -30,25 +30,25 @@ func (s *Store) Report(ctx context.Context) []health.Item {
 	case errors.Is(rpctypes.Error(err), rpctypes.ErrCorrupt):
 		quorum.Healthy, quorum.Detail = false, "etcd refuses requests while its corruption alarm is raised"
 	case err != nil:
-		quorum.Healthy, quorum.Detail = false, "no quorum; "+quorumCure
+		quorum.Healthy, quorum.Detail = false, "no quorum; "+quorumAdvice
 	}
 	items := []health.Item{quorum}
 	if m == nil {
 		return items
 	}
-	for _, member := range *m.surveyed.Load() {
+	for _, member := range *m.lastProbe.Load() {
 		detail := fmt.Sprintf("%s, %s of %s", member.Role, humanize.IBytes(uint64(member.DBSize)), humanize.IBytes(uint64(max(m.quota(), 0))))
 		items = append(items, health.Item{Name: cmp.Or(member.Name, member.PeerURL), Detail: cmp.Or(member.Problem, detail), Healthy: member.Healthy})
 	}
-	for _, alarm := range m.engine.Server.Alarms() {
-		items = append(items, health.Item{Name: "alarm " + alarm.Alarm.String(), Detail: m.alarmCure(alarm)})
+	for _, alarm := range m.instance.Server.Alarms() {
+		items = append(items, health.Item{Name: "alarm " + alarm.Alarm.String(), Detail: m.alarmAdvice(alarm)})
 	}
 	return items
 }
 
-func (m *member) alarmCure(alarm *pb.AlarmMember) string {
+func (m *member) alarmAdvice(alarm *pb.AlarmMember) string {
 	who := "a member"
-	if member := m.engine.Server.Cluster().Member(types.ID(alarm.MemberID)); member != nil {
+	if member := m.instance.Server.Cluster().Member(types.ID(alarm.MemberID)); member != nil {
 		who = member.Name
 	}
 	if alarm.Alarm == pb.AlarmType_NOSPACE {
@@ -72,7 +72,7 @@ func (s *Store) Describe(out chan<- *prometheus.Desc) {
 	}
 }
 
-// Collect implements prometheus.Collector. It reads the latest survey, so that it never waits for etcd.
+// Collect implements prometheus.Collector. It reads the latest probe, so that it never waits for etcd.
 func (s *Store) Collect(out chan<- prometheus.Metric) {
 	m, err := s.started()
 	if err != nil {
@@ -81,27 +81,25 @@ func (s *Store) Collect(out chan<- prometheus.Metric) {
 	gauge := func(desc *prometheus.Desc, value int64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
 	}
-	var healthy, unhealthy, learners, leaders int64
-	for _, member := range *m.surveyed.Load() {
-		switch {
-		case member.Role == RoleLearner:
-			learners++
-		case member.Healthy:
-			healthy++
-		default:
-			unhealthy++
+	states, leaders := map[string]int64{"healthy": 0, "unhealthy": 0, "learner": 0}, int64(0)
+	for _, member := range *m.lastProbe.Load() {
+		state := "unhealthy"
+		if member.Role == RoleLearner {
+			state = "learner"
+		} else if member.Healthy {
+			state = "healthy"
 		}
-		if member.Role == RoleLeader {
+		if states[state]++; member.Role == RoleLeader {
 			leaders = 1
 		}
 		if member.Self {
 			gauge(sizeMetric, member.DBSize)
 		}
 	}
-	gauge(membersMetric, healthy, "healthy")
-	gauge(membersMetric, unhealthy, "unhealthy")
-	gauge(membersMetric, learners, "learner")
+	for state, count := range states {
+		gauge(membersMetric, count, state)
+	}
 	gauge(leaderMetric, leaders)
 	gauge(quotaMetric, m.quota())
-	gauge(alarmsMetric, int64(len(m.engine.Server.Alarms())))
+	gauge(alarmsMetric, int64(len(m.instance.Server.Alarms())))
 }

@@ -12,21 +12,21 @@ import (
 )
 
 const (
-	// learnerSilence is how long a learner may fail to answer.
-	learnerSilence = 15 * time.Second
-	// learnerPatience is how long one that answers may take to catch up: time for 2 GiB at 20 Mbit/s.
-	learnerPatience = 15 * time.Minute
+	// learnerAnswerTimeout is how long a learner may fail to answer.
+	learnerAnswerTimeout = 15 * time.Second
+	// learnerCatchUpTimeout is how long one that answers may take to catch up: time for 2 GiB at 20 Mbit/s.
+	learnerCatchUpTimeout = 15 * time.Minute
 )
 
-// A learnerWatch is what the leader has seen of one learner.
-type learnerWatch struct{ since, heard time.Time }
+// A learnerProgress is what the leader has seen of one learner.
+type learnerProgress struct{ since, heard time.Time }
 
-// verdict returns why the learner must go, or "".
-func (w learnerWatch) verdict(now time.Time) string {
+// evictionReason returns why the learner must go, or "".
+func (w learnerProgress) evictionReason(now time.Time) string {
 	switch {
-	case now.Sub(w.heard) > learnerSilence:
+	case now.Sub(w.heard) > learnerAnswerTimeout:
 		return "it does not answer"
-	case now.Sub(w.since) > learnerPatience:
+	case now.Sub(w.since) > learnerCatchUpTimeout:
 		return "it does not catch up"
 	}
 	return ""
@@ -34,24 +34,24 @@ func (w learnerWatch) verdict(now time.Time) string {
 
 // evictLearners has etcd's leader remove a stuck learner, which would block every later join.
 func (m *member) evictLearners(ctx context.Context) {
-	server := m.engine.Server
-	watches := map[types.ID]learnerWatch{}
+	server := m.instance.Server
+	learners := map[types.ID]learnerProgress{}
 	for background.Pause(ctx, time.Second) {
-		before := watches
-		watches = map[types.ID]learnerWatch{}
+		before := learners
+		learners = map[types.ID]learnerProgress{}
 		for _, learner := range server.Cluster().Members() {
 			if !learner.IsLearner || server.Leader() != server.MemberID() {
 				continue
 			}
-			watch, known := before[learner.ID]
+			progress, known := before[learner.ID]
 			if !known {
-				watch = learnerWatch{time.Now(), time.Now()}
+				progress = learnerProgress{time.Now(), time.Now()}
 			}
 			if m.answers(ctx, learner.PeerURLs[0]) {
-				watch.heard = time.Now()
+				progress.heard = time.Now()
 			}
-			watches[learner.ID] = watch
-			if why := watch.verdict(time.Now()); why != "" {
+			learners[learner.ID] = progress
+			if why := progress.evictionReason(time.Now()); why != "" {
 				m.evict(ctx, learner.ID, why)
 			}
 		}
@@ -60,13 +60,13 @@ func (m *member) evictLearners(ctx context.Context) {
 
 func (m *member) evict(ctx context.Context, id types.ID, why string) {
 	// The probe took time, in which it may have been promoted.
-	learner := m.engine.Server.Cluster().Member(id)
+	learner := m.instance.Server.Cluster().Member(id)
 	if learner == nil || !learner.IsLearner {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	if _, err := m.engine.Server.RemoveMember(ctx, uint64(id)); err != nil {
+	if _, err := m.instance.Server.RemoveMember(ctx, uint64(id)); err != nil {
 		m.log.Warn("Cannot evict a stuck etcd learner; trying again", "url", learner.PeerURLs[0], "error", err)
 		return
 	}
@@ -83,9 +83,8 @@ func (m *member) answers(ctx context.Context, peerURL string) bool {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	conn, err := (&tls.Dialer{Config: leafTLS(m.certs.peer)}).DialContext(ctx, "tcp", u.Host)
-	if err != nil {
-		return false
+	if err == nil {
+		_ = conn.Close()
 	}
-	_ = conn.Close()
-	return true
+	return err == nil
 }

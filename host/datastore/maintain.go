@@ -33,14 +33,14 @@ func (m *member) quota() int64 {
 	return storage.DefaultQuotaBytes
 }
 
-// wasteful reports whether most of a database is free pages, and enough to matter.
-func wasteful(size, inUse, quota int64) bool {
+// needsDefragmenting reports whether most of a database is free pages, and enough to matter.
+func needsDefragmenting(size, inUse, quota int64) bool {
 	return size-inUse > inUse && (size-inUse > minWaste || quota > 0 && size > quota/2)
 }
 
 // maintain clears the alarms whose cause it can remove, and gives wasted space back.
 func (m *member) maintain(ctx context.Context) {
-	server := m.engine.Server
+	server := m.instance.Server
 	alarms := server.Alarms()
 	for _, alarm := range alarms {
 		var err error
@@ -54,9 +54,9 @@ func (m *member) maintain(ctx context.Context) {
 			m.log.Error("Cannot clear an alarm of etcd", "alarm", alarm.Alarm.String(), "error", err)
 		}
 	}
-	members := m.surveyed.Load()
-	allWell := len(alarms) == 0 && members != nil && !slices.ContainsFunc(*members, func(m Member) bool { return !m.Healthy })
-	if allWell && wasteful(server.Backend().Size(), server.Backend().SizeInUse(), m.quota()) {
+	members := m.lastProbe.Load()
+	allHealthy := len(alarms) == 0 && members != nil && !slices.ContainsFunc(*members, func(m Member) bool { return !m.Healthy })
+	if allHealthy && needsDefragmenting(server.Backend().Size(), server.Backend().SizeInUse(), m.quota()) {
 		if err := m.defragmentInTurn(ctx); err != nil && ctx.Err() == nil {
 			m.log.Warn("Cannot defragment etcd", "error", err)
 			background.Pause(ctx, 10*time.Minute)
@@ -76,7 +76,7 @@ func (m *member) disarm(ctx context.Context, alarm *pb.AlarmMember) error {
 
 // freeSpace drops the history, since the API server cannot: its own compaction begins with a write.
 func (m *member) freeSpace(ctx context.Context, alarm *pb.AlarmMember) error {
-	server := m.engine.Server
+	server := m.instance.Server
 	compacting, cancel := context.WithTimeout(ctx, compactWait)
 	defer cancel()
 	if _, err := m.client.Compact(compacting, server.KV().Rev(), clientv3.WithCompactPhysical()); err != nil && !errors.Is(err, rpctypes.ErrCompacted) {
@@ -107,7 +107,7 @@ func (m *member) defragmentInTurn(ctx context.Context) error {
 		return err
 	}
 	defer unlock()
-	if err := m.engine.Server.TryTransferLeadershipOnShutdown(); err != nil {
+	if err := m.instance.Server.TryTransferLeadershipOnShutdown(); err != nil {
 		return err
 	}
 	return m.defragment()
@@ -118,7 +118,7 @@ func (m *member) defragment() error {
 		return nil // a snapshot is being saved; the next round comes soon
 	}
 	defer m.database.Unlock()
-	server := m.engine.Server
+	server := m.instance.Server
 	before, began := server.Backend().Size(), time.Now()
 	if err := etcdfile.NeedSpace(m.dir.Etcd(), server.Backend().SizeInUse()*5/4); err != nil {
 		return err

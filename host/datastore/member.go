@@ -23,11 +23,11 @@ import (
 )
 
 const (
-	surveyEvery = 3 * time.Second
-	quorumCure  = "start the other servers; if they are lost for good, stop this one and run postern server --cluster-reset"
+	probeEvery   = 3 * time.Second
+	quorumAdvice = "start the other servers; if they are lost for good, stop this one and run postern server --cluster-reset"
 )
 
-// member is this server's place in the embedded etcd cluster.
+// member is this server's member of the embedded etcd cluster.
 type member struct {
 	config *embed.Config
 	dir    datadir.Dir
@@ -35,10 +35,10 @@ type member struct {
 	client *clientv3.Client
 	log    *slog.Logger
 
-	engine *engine // set by start
-	state  state   // as on disk; used by start, then by tend alone
-	// surveyed is the latest survey, and nil until the member has started.
-	surveyed atomic.Pointer[[]Member]
+	instance *instance // set by start
+	state    state     // as on disk; used by start, then by supervise alone
+	// lastProbe is the latest result of probeMembers, and nil until the member has started.
+	lastProbe atomic.Pointer[[]Member]
 	// database is held for reading by a snapshot. A defragmentation that met one would stall every request until it ended.
 	database sync.RWMutex
 	// removing makes the quorum check and the removal one step.
@@ -53,8 +53,8 @@ func newMember(cfg *config.Config, p Params) (m *member, err error) {
 	if m.state, err = readState(p.Dir.Etcd()); err != nil {
 		return nil, err
 	}
-	if m.state.Retired != "" {
-		return nil, errors.New(m.state.Retired)
+	if m.state.Disabled != "" {
+		return nil, errors.New(m.state.Disabled)
 	}
 	if was := m.state.PeerURL; was != "" && was != m.peerURL() && HasData(p.Dir.Etcd()) {
 		return nil, fmt.Errorf("this server's address has changed: its etcd member is %s, but it would now be %s; set node-ip to the former address, "+
@@ -90,22 +90,21 @@ func (m *member) save(change func(*state)) error {
 // start returns once the member votes in a cluster that has a quorum. Offer is nil unless it has yet to join.
 func (m *member) start(ctx context.Context, offer *bootstrap.Offer) error {
 	if offer != nil {
-		if err := m.enrol(ctx, offer.Endpoints); err != nil {
+		if err := m.join(ctx, offer.Endpoints); err != nil {
 			return err
 		}
-	} else if err := m.checkLineage(ctx); err != nil {
+	} else if err := m.checkGeneration(ctx); err != nil {
 		return err
 	}
 	err := m.run(ctx)
 	if errors.Is(err, errRemoved) && m.state.Joining {
-		err = m.enrolAgain(ctx)
+		err = m.joinAgain(ctx)
 	}
 	if err != nil {
-		return m.explain(ctx, err)
+		return m.addAdvice(ctx, err)
 	}
-	members := m.survey(ctx)
-	m.surveyed.Store(&members)
-	m.log.Info("Managed etcd is ready", "member", m.config.Name, "members", len(members))
+	m.lastProbe.Store(new(m.probeMembers(ctx)))
+	m.log.Info("Managed etcd is ready", "member", m.config.Name, "members", len(*m.lastProbe.Load()))
 	return nil
 }
 
@@ -114,12 +113,12 @@ func (m *member) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if m.engine, err = launch(ctx, *m.config, m.log); err != nil {
+	if m.instance, err = startInstance(ctx, *m.config, m.log); err != nil {
 		return err
 	}
-	ctx, cancel := m.engine.within(ctx)
+	ctx, cancel := endingWith(ctx, m.instance.alive)
 	defer cancel()
-	err = m.engine.awaitReady(ctx, func() error {
+	err = m.instance.awaitReady(ctx, func() error {
 		// A learner that has received nothing yet knows no peer that could tell it of its eviction.
 		if m.state.Joining && m.confirmRemoval(ctx) {
 			return errRemoved
@@ -127,11 +126,11 @@ func (m *member) run(ctx context.Context) error {
 		if m.state.Joining {
 			m.log.Warn("Waiting for the cluster's data; the other servers must be able to reach this one", "url", m.peerURL())
 		} else {
-			m.log.Warn("Waiting for a quorum of etcd: "+quorumCure, "peers", m.state.Peers)
+			m.log.Warn("Waiting for a quorum of etcd: "+quorumAdvice, "peers", m.state.Peers)
 		}
-		return m.checkLineage(ctx)
+		return m.checkGeneration(ctx)
 	})
-	if err == nil && m.engine.Server.IsLearner() {
+	if err == nil && m.instance.Server.IsLearner() {
 		err = m.promote(ctx)
 	}
 	if err != nil {
@@ -139,51 +138,50 @@ func (m *member) run(ctx context.Context) error {
 	}
 	// A member that is out of space refuses the writes that a start needs.
 	m.maintain(ctx)
-	var lineage Lineage
-	err = retry(ctx, m.log, "Waiting for a quorum of etcd: "+quorumCure, func(ctx context.Context) (err error) {
-		lineage, err = ensureLineage(ctx, m.client, m.engine.Server.Cluster().ID().String(), m.config.Name, m.state.Lineage)
+	var generation Generation
+	err = waitFor(ctx, m.log, "Waiting for a quorum of etcd: "+quorumAdvice, func(ctx context.Context) (err error) {
+		generation, err = ensureGeneration(ctx, m.client, m.instance.Server.Cluster().ID().String(), m.config.Name, m.state.Generation)
 		return unlessTransient(err)
 	})
 	if err != nil {
 		return err
 	}
-	if err := m.save(func(st *state) { st.Joining, st.Lineage = false, lineage }); err != nil {
+	if err := m.save(func(st *state) { st.Joining, st.Generation = false, generation }); err != nil {
 		return err
 	}
 	return m.rememberPeers()
 }
 
-// tend looks after a started member. It returns why the server must stop, or ctx's cause.
-func (m *member) tend(ctx context.Context) error {
-	ctx, cancel := m.engine.within(ctx)
-	var chores sync.WaitGroup
-	defer chores.Wait()
+// supervise probes and maintains a started member. It returns why the server must stop, or ctx's cause.
+func (m *member) supervise(ctx context.Context) error {
+	ctx, cancel := endingWith(ctx, m.instance.alive)
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
 	defer cancel()
-	chores.Go(func() { m.evictLearners(ctx) })
-	chores.Go(func() {
+	tasks.Go(func() { m.evictLearners(ctx) })
+	tasks.Go(func() {
 		for background.Pause(ctx, maintainEvery) {
 			m.maintain(ctx)
 		}
 	})
-	for background.Pause(ctx, surveyEvery) {
-		members := m.survey(ctx)
-		m.surveyed.Store(&members)
-		for _, other := range members {
-			if other.lineage.supersedes(m.state.Lineage) {
-				return m.retire(m.superseded(other.lineage))
+	for background.Pause(ctx, probeEvery) {
+		m.lastProbe.Store(new(m.probeMembers(ctx)))
+		for _, other := range *m.lastProbe.Load() {
+			if other.generation.supersedes(m.state.Generation) {
+				return m.disable(m.superseded(other.generation))
 			}
 		}
 		if err := m.rememberPeers(); err != nil {
 			m.log.Warn("Cannot record the other etcd members", "error", err)
 		}
 	}
-	return m.explain(ctx, context.Cause(ctx))
+	return m.addAdvice(ctx, context.Cause(ctx))
 }
 
 func (m *member) rememberPeers() error {
 	var peers []string
-	for _, other := range m.engine.Server.Cluster().Members() {
-		if other.ID != m.engine.Server.MemberID() {
+	for _, other := range m.instance.Server.Cluster().Members() {
+		if other.ID != m.instance.Server.MemberID() {
 			peers = append(peers, other.ClientURLs...)
 		}
 	}
@@ -191,19 +189,19 @@ func (m *member) rememberPeers() error {
 	return m.save(func(st *state) { st.Peers = peers })
 }
 
-// explain adds the cure to the reason for which etcd ended.
-func (m *member) explain(ctx context.Context, err error) error {
+// addAdvice adds what to do to the reason for which etcd ended.
+func (m *member) addAdvice(ctx context.Context, err error) error {
 	switch {
 	case errors.Is(err, errRemoved) && m.state.Joining:
-		return fmt.Errorf("the cluster gave up on this server before it had caught up; check that the other servers can reach %s, and start it again", m.peerURL())
+		return fmt.Errorf("this server was evicted from etcd before it had copied the data; check that the other servers can reach %s, and start it again", m.peerURL())
 	case errors.Is(err, errRemoved) && !m.confirmRemoval(ctx):
-		return errors.New("a peer turned this server's etcd member away, but none confirms that it was removed; start it again, and check postern member ls on another server")
+		return errors.New("another server refused this server's etcd member as removed, but none confirms the removal; start it again, and check postern member ls on another server")
 	case errors.Is(err, errRemoved):
-		return m.retire(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
+		return m.disable(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
 	case errors.Is(err, rpctypes.ErrCorrupt):
 		return fmt.Errorf("%w: the members' data differs; run postern server --cluster-reset on a server that you trust, or restore a snapshot", err)
 	case errors.Is(err, errFatal):
-		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageCure(m.dir))
+		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageAdvice(m.dir))
 	}
 	return err
 }
@@ -211,10 +209,10 @@ func (m *member) explain(ctx context.Context, err error) error {
 // confirmRemoval is needed because etcd also takes itself for removed when it
 // reaches a new member at the address of one that it still knows.
 func (m *member) confirmRemoval(ctx context.Context) bool {
-	if m.engine == nil {
+	if m.instance == nil {
 		return false
 	}
-	server := m.engine.Server
+	server := m.instance.Server
 	if server.IsIDRemoved(uint64(server.MemberID())) {
 		return true
 	}
@@ -230,7 +228,7 @@ func (m *member) confirmRemoval(ctx context.Context) bool {
 		!slices.ContainsFunc(list.Members, func(other *pb.Member) bool { return other.ID == uint64(server.MemberID()) })
 }
 
-// retire keeps this data from serving again, even at a time when no peer is there to object.
-func (m *member) retire(why error) error {
-	return errors.Join(why, m.save(func(st *state) { st.Retired = why.Error() }))
+// disable keeps this data from serving again, even at a time when no peer is there to object.
+func (m *member) disable(why error) error {
+	return errors.Join(why, m.save(func(st *state) { st.Disabled = why.Error() }))
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/cenkalti/backoff/v5"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/pkg/v3/types"
@@ -46,13 +47,13 @@ type Member struct {
 	Healthy bool   `json:"healthy"`
 	Problem string `json:"problem,omitempty"`
 	// The rest is zero if the member does not answer.
-	Version   string `json:"version,omitempty"`
-	DBSize    int64  `json:"dbSize"`
-	DBInUse   int64  `json:"dbSizeInUse"`
-	Revision  int64  `json:"revision"`
-	id        types.ID
-	following bool // it answers, in this cluster, and knows a leader
-	lineage   Lineage
+	Version    string `json:"version,omitempty"`
+	DBSize     int64  `json:"dbSize"`
+	DBInUse    int64  `json:"dbSizeInUse"`
+	Revision   int64  `json:"revision"`
+	id         types.ID
+	following  bool // it answers, in this cluster, and knows a leader
+	generation Generation
 }
 
 // started returns the embedded member once it is safe to use from any goroutine.
@@ -60,7 +61,7 @@ func (s *Store) started() (*member, error) {
 	if s.member == nil {
 		return nil, ErrExternal
 	}
-	if s.member.surveyed.Load() == nil {
+	if s.member.lastProbe.Load() == nil {
 		return nil, errStarting
 	}
 	return s.member, nil
@@ -72,13 +73,13 @@ func (s *Store) Members(ctx context.Context) ([]Member, error) {
 	if err != nil {
 		return nil, err
 	}
-	return m.survey(ctx), nil
+	return m.probeMembers(ctx), nil
 }
 
-func (m *member) survey(ctx context.Context) []Member {
+func (m *member) probeMembers(ctx context.Context) []Member {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	server := m.engine.Server
+	server := m.instance.Server
 	known := server.Cluster().Members()
 	members := make([]Member, len(known))
 	var probes sync.WaitGroup
@@ -117,8 +118,8 @@ func (m *member) probe(ctx context.Context, member *Member, endpoints []string) 
 	if err != nil {
 		return fmt.Errorf("does not answer: %s", status.Convert(err).Message())
 	}
-	if resp.Header.MemberId != uint64(member.id) || resp.Header.ClusterId != uint64(m.engine.Server.Cluster().ID()) {
-		member.lineage, _ = readLineage(ctx, client) // if this fails, the next survey asks again
+	if resp.Header.MemberId != uint64(member.id) || resp.Header.ClusterId != uint64(m.instance.Server.Cluster().ID()) {
+		member.generation, _ = readGeneration(ctx, client) // if this fails, the next probe asks again
 		return errors.New("another etcd member answers at its address")
 	}
 	member.Version, member.DBSize, member.DBInUse, member.Revision = resp.Version, resp.DbSize, resp.DbSizeInUse, resp.Header.Revision
@@ -139,16 +140,16 @@ func (s *Store) Remove(ctx context.Context, nameOrID string) (Member, error) {
 	defer cancel()
 	var target Member
 	// etcd refuses for five seconds after any peer has connected.
-	err = retry(ctx, m.log, "Waiting to remove an etcd member", func(ctx context.Context) error {
-		chosen, err := chooseRemoval(m.survey(ctx), nameOrID)
+	err = waitFor(ctx, m.log, "Waiting to remove an etcd member", func(ctx context.Context) error {
+		chosen, err := chooseRemoval(m.probeMembers(ctx), nameOrID)
 		if errors.Is(err, ErrNoMember) && target.ID != "" {
 			return nil // an attempt that timed out went through after all
 		}
 		if err != nil {
-			return permanent{err}
+			return backoff.Permanent(err)
 		}
 		if target = chosen; target.Self {
-			_ = m.engine.Server.TryTransferLeadershipOnShutdown() // it only spares the others an election
+			_ = m.instance.Server.TryTransferLeadershipOnShutdown() // it only spares the others an election
 		}
 		_, err = m.client.MemberRemove(ctx, uint64(target.id))
 		if errors.Is(err, rpctypes.ErrMemberNotFound) {

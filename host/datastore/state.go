@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/wal"
 
 	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/etcdfile"
 )
@@ -21,12 +22,12 @@ import (
 type state struct {
 	PeerURL string `json:"peerURL"`
 	// Joining holds from before the member is added until it is known to vote.
-	Joining bool    `json:"joining,omitempty"`
-	Lineage Lineage `json:"lineage,omitzero"`
+	Joining    bool       `json:"joining,omitempty"`
+	Generation Generation `json:"lineage,omitzero"`
 	// Peers are the client URLs of the other members when last seen.
 	Peers []string `json:"peers,omitempty"`
-	// Retired, if not empty, says why this data must not serve again.
-	Retired string `json:"retired,omitempty"`
+	// Disabled, if not empty, says why this data must not serve again.
+	Disabled string `json:"retired,omitempty"`
 }
 
 const stateFile = "postern.json"
@@ -48,11 +49,12 @@ func readState(etcdDir string) (state, error) {
 }
 
 func (st state) write(etcdDir string) error {
-	text, err := json.Marshal(st)
-	if err != nil {
-		return err
-	}
-	return atomicfile.Write(filepath.Join(etcdDir, stateFile), text, 0o600)
+	return atomicfile.Write(filepath.Join(etcdDir, stateFile), []byte(encode(st)), 0o600)
+}
+
+func encode[T state | Generation | bootstrap.Settings](record T) string {
+	text, _ := json.Marshal(record) // these types always encode
+	return string(text)
 }
 
 // HasData reports whether etcd has ever run in etcdDir.
@@ -64,7 +66,7 @@ func usedMarker(dir datadir.Dir) string { return filepath.Join(dir.Server(), "in
 
 // MarkUsed keeps this server from ever again starting an empty cluster unasked.
 func MarkUsed(dir datadir.Dir) error {
-	if _, err := os.Stat(usedMarker(dir)); err == nil {
+	if used(dir) {
 		return nil
 	}
 	return atomicfile.Write(usedMarker(dir), nil, 0o600)

@@ -106,12 +106,11 @@ func (s *Store) start(ctx context.Context) error {
 		if err := s.member.start(ctx, s.identity.Offer); err != nil {
 			return err
 		}
-		s.running.Go(func() { s.end(s.member.tend(s.life)) })
+		s.running.Go(func() { s.end(s.member.supervise(s.life)) })
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(s.life, func() { cancel(context.Cause(s.life)) })()
-	err := retry(ctx, s.log, "Waiting to check the CA keys in the datastore", func(ctx context.Context) error {
+	ctx, cancel := endingWith(ctx, s.life)
+	defer cancel()
+	err := waitFor(ctx, s.log, "Waiting to check the CA keys in the datastore", func(ctx context.Context) error {
 		return unlessTransient(s.identity.Reconcile(ctx, s.client, s.live.Current(), s.dir, s.log))
 	})
 	if err != nil {
@@ -120,7 +119,7 @@ func (s *Store) start(ctx context.Context) error {
 	if err := MarkUsed(s.dir); err != nil {
 		return err
 	}
-	if err := s.agree(ctx); err != nil {
+	if err := s.checkSettings(ctx); err != nil {
 		return err
 	}
 	s.running.Go(func() { s.publishSettings(s.life) })
@@ -132,10 +131,10 @@ func (s *Store) checkExternal(ctx context.Context) error {
 	if err := awaitExternal(ctx, s.client, s.log); err != nil || !used(s.dir) {
 		return err
 	}
-	return retry(ctx, s.log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
+	return waitFor(ctx, s.log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
 		sealed, err := bootstrap.Stored(ctx, s.client)
 		if err == nil && sealed == nil {
-			err = fmt.Errorf("this server has run before, but the etcd at datastore-endpoint holds no cluster; check that key, or restore that etcd; %s", emptyCure(s.dir))
+			err = fmt.Errorf("this server has run before, but the etcd at datastore-endpoint holds no cluster; check that key, or restore that etcd; %s", emptyAdvice(s.dir))
 		}
 		return unlessTransient(err)
 	})
@@ -156,19 +155,12 @@ func (s *Store) Stop(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, closeTimeout)
 	defer cancel()
 	s.end(nil)
-	idle := make(chan struct{})
-	go func() {
-		s.running.Wait()
-		close(idle)
-	}()
-	select {
-	case <-idle:
-	case <-ctx.Done():
-		return fmt.Errorf("stop the datastore: %w", ctx.Err())
+	if err := await(ctx, "stop the datastore", s.running.Wait); err != nil {
+		return err
 	}
 	_ = s.client.Close() // its error only says that it is closed
-	if s.member == nil || s.member.engine == nil {
+	if s.member == nil || s.member.instance == nil {
 		return nil
 	}
-	return s.member.engine.close(ctx)
+	return s.member.instance.close(ctx)
 }

@@ -35,16 +35,16 @@ func NewVault(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (bootstrap.
 	database := etcdfile.DatabasePath(dir.Etcd())
 	switch {
 	case hasData && !st.Joining:
-		if _, err := etcdfile.ReadHead(database); err != nil && (st.Lineage.ID != "" || !errors.Is(err, fs.ErrNotExist)) {
+		if _, err := etcdfile.ReadHead(database); err != nil && (st.Generation.ID != "" || !errors.Is(err, fs.ErrNotExist)) {
 			return nil, damaged(dir, fmt.Errorf("%s: %w", database, err))
 		}
-	case !hasData && !st.Joining && st.Lineage.ID != "":
+	case !hasData && !st.Joining && st.Generation.ID != "":
 		return nil, damaged(dir, fmt.Errorf("the log in %s is missing", etcdfile.WALPath(dir.Etcd())))
 	case !hasData && cfg.Server == "" && st.Joining:
 		return nil, fmt.Errorf("this server was joining a cluster; set server to go on, or delete %s to start a cluster of its own", dir.Server())
 	case !hasData && cfg.Server == "" && used(dir):
 		return nil, fmt.Errorf("this server has run before, but has no data in %s; mount its disk, set server to rejoin the others, "+
-			"set datastore-endpoint if it had one, or restore a snapshot with --cluster-reset; %s", dir.Etcd(), emptyCure(dir))
+			"set datastore-endpoint if it had one, or restore a snapshot with --cluster-reset; %s", dir.Etcd(), emptyAdvice(dir))
 	}
 	return embeddedVault{dir: dir, hasData: hasData, joining: !hasData && cfg.Server != ""}, nil
 }
@@ -54,13 +54,15 @@ func used(dir datadir.Dir) bool {
 	return err == nil
 }
 
-func emptyCure(dir datadir.Dir) string { return "to start an empty cluster, delete " + usedMarker(dir) }
-
-func damaged(dir datadir.Dir, cause error) error {
-	return fmt.Errorf("etcd's data is damaged: %w; %s", cause, damageCure(dir))
+func emptyAdvice(dir datadir.Dir) string {
+	return "to start an empty cluster, delete " + usedMarker(dir)
 }
 
-func damageCure(dir datadir.Dir) string {
+func damaged(dir datadir.Dir, cause error) error {
+	return fmt.Errorf("etcd's data is damaged: %w; %s", cause, damageAdvice(dir))
+}
+
+func damageAdvice(dir datadir.Dir) string {
 	return fmt.Sprintf("if other servers run, move %s away and start with server set, to rejoin; "+
 		"otherwise try --cluster-reset, or restore a snapshot with --cluster-reset --cluster-reset-restore-path", dir.Etcd())
 }
@@ -86,7 +88,7 @@ func (v embeddedVault) Sealed(context.Context) ([]byte, error) {
 	return sealed, nil
 }
 
-// Propose has no rival to fear: the keys go to disk first, and into etcd once it runs.
+// Propose cannot race with another server: the keys go to disk first, and into etcd once it runs.
 func (embeddedVault) Propose(_ context.Context, sealed []byte) ([]byte, error) { return sealed, nil }
 
 type externalVault struct {
@@ -97,7 +99,7 @@ type externalVault struct {
 func (externalVault) Joining() bool { return false }
 
 func (v externalVault) Sealed(ctx context.Context) ([]byte, error) {
-	return v.with(ctx, func(ctx context.Context, kv clientv3.KV) ([]byte, error) { return bootstrap.Stored(ctx, kv) })
+	return v.with(ctx, bootstrap.Stored)
 }
 
 func (v externalVault) Propose(ctx context.Context, sealed []byte) ([]byte, error) {

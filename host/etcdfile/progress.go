@@ -14,17 +14,20 @@ type Progress struct {
 	Total int64  `json:"total"`
 }
 
+// A Reporter receives the Progress of a transfer. It may be nil.
+type Reporter = func(Progress)
+
 // A Meter counts the bytes written to it, reports them ten times a second and
 // at the end, and fails once its context has ended.
 type Meter struct {
 	ctx      context.Context
-	report   func(Progress)
+	report   Reporter
 	progress Progress
 	reported time.Time
 }
 
-// NewMeter returns a Meter for one step. Report may be nil.
-func NewMeter(ctx context.Context, step string, total int64, report func(Progress)) *Meter {
+// NewMeter returns a Meter for one step.
+func NewMeter(ctx context.Context, step string, total int64, report Reporter) *Meter {
 	return &Meter{ctx: ctx, report: report, progress: Progress{Step: step, Total: total}}
 }
 

@@ -4,7 +4,6 @@ import (
 	"archive/zip"
 	"bufio"
 	"bytes"
-	"cmp"
 	"compress/flate"
 	"context"
 	"crypto/sha256"
@@ -61,7 +60,7 @@ func WriteSnapshot(w io.Writer, database io.WriterTo, entry string, meter *Meter
 }
 
 // CheckSnapshot reads a whole snapshot, compressed or not, and compares its checksum.
-func CheckSnapshot(ctx context.Context, path string, report func(Progress)) error {
+func CheckSnapshot(ctx context.Context, path string, report Reporter) error {
 	return withSnapshot(path, func(body io.Reader, size int64, _ bool) error {
 		return copyChecked(NewMeter(ctx, "verifying", size, report), body, size)
 	})
@@ -69,7 +68,7 @@ func CheckSnapshot(ctx context.Context, path string, report func(Progress)) erro
 
 // UnpackSnapshot is CheckSnapshot, but also returns the path of an uncompressed
 // snapshot: path itself, or a new file in the directory scratch.
-func UnpackSnapshot(ctx context.Context, path, scratch string, report func(Progress)) (plain string, err error) {
+func UnpackSnapshot(ctx context.Context, path, scratch string, report Reporter) (plain string, err error) {
 	err = withSnapshot(path, func(body io.Reader, size int64, zipped bool) error {
 		if !zipped {
 			plain = path
@@ -166,29 +165,16 @@ func copyChecked(dst io.Writer, src io.Reader, size int64) error {
 
 // copyHashed returns the SHA-256 of what it copied. Hashing is the slowest step, so it gets a goroutine of its own.
 func copyHashed(dst io.Writer, src io.Reader) (sum []byte, err error) {
-	const buffers = 8
-	filled, free, result := make(chan []byte, buffers), make(chan []byte, buffers), make(chan []byte)
-	for range buffers {
-		free <- make([]byte, bufferSize)
-	}
+	hash, hashed := sha256.New(), make(chan struct{})
+	from, to := io.Pipe()
 	go func() {
-		hash := sha256.New()
-		for chunk := range filled {
-			hash.Write(chunk)
-			free <- chunk[:bufferSize]
-		}
-		result <- hash.Sum(nil)
+		defer close(hashed)
+		_, _ = io.CopyBuffer(hash, from, make([]byte, bufferSize)) // neither end can fail
 	}()
-	for readErr := error(nil); readErr == nil && err == nil; {
-		chunk, n := <-free, 0
-		n, readErr = src.Read(chunk)
-		if _, err = dst.Write(chunk[:n]); !errors.Is(readErr, io.EOF) {
-			err = cmp.Or(readErr, err)
-		}
-		filled <- chunk[:n]
-	}
-	close(filled)
-	return <-result, err
+	_, err = io.CopyBuffer(io.MultiWriter(to, dst), src, make([]byte, bufferSize))
+	_ = to.Close()
+	<-hashed
+	return hash.Sum(nil), err
 }
 
 // damageReader tells the errors of a snapshot from those of the place it is copied to.

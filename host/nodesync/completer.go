@@ -13,6 +13,7 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/nodeinfo"
 )
 
@@ -126,7 +127,7 @@ func (c Completer) roles(name string) map[string]string {
 	}
 	roles := map[string]string{rolePrefix + "control-plane": "true", rolePrefix + "master": "true"}
 	if c.EmbeddedEtcd {
-		roles[rolePrefix+"etcd"] = "true"
+		roles[datastore.RoleLabel] = "true"
 	}
 	return roles
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"os"
 	"time"
 
@@ -18,12 +17,10 @@ import (
 )
 
 const (
-	// logRoom is for etcd's log, which reserves two files of 64 MB, and for the database's first growth.
-	logRoom = 160 << 20
+	// logSpace is for etcd's log, which reserves two files of 64 MB, and for the database's first growth.
+	logSpace = 160 << 20
 	// maxRevision is the largest that a JSON number holds exactly. A damaged database may claim more.
 	maxRevision = 1 << 53
-	// serversPrefix holds the live servers, who are not live in the new cluster.
-	serversPrefix = "/postern/servers/"
 )
 
 // nextRevision is above any that a client can have seen. The known one is not
@@ -37,7 +34,7 @@ func nextRevision(known int64, now time.Time) int64 {
 	return known + 1e9
 }
 
-// build puts a cluster of one on the stage, with all history marked as compacted so that old watches end.
+// build puts a cluster of one in the staging directory, with all history marked as compacted so that old watches end.
 func (r *reset) build(ctx context.Context, database string) error {
 	head, err := etcdfile.ReadHead(database)
 	if err != nil {
@@ -51,7 +48,7 @@ func (r *reset) build(ctx context.Context, database string) error {
 	if err := r.restore(ctx, database, r.etcd(), nextRevision(known, time.Now())-head.Revision); err != nil {
 		return err
 	}
-	return r.seat.Found(ctx, r.etcd(), serversPrefix)
+	return r.member.Initialize(ctx, r.etcd())
 }
 
 // restore makes a data directory around a copy of database. Its cluster ID is
@@ -61,14 +58,14 @@ func (r *reset) restore(ctx context.Context, database, dataDir string, bump int6
 	if err != nil {
 		return err
 	}
-	if err := etcdfile.NeedSpace(r.root(), info.Size()+logRoom); err != nil {
+	if err := etcdfile.NeedSpace(r.root(), info.Size()+logSpace); err != nil {
 		return err
 	}
-	return r.guarded(ctx, func(log *zap.Logger) error {
+	return datastore.RunGuarded(ctx, r.log, func(log *zap.Logger) error {
 		return etcdutl.NewV3(log).Restore(etcdutl.RestoreConfig{
 			SnapshotPath: database, OutputDataDir: dataDir,
-			Name: r.seat.Name(), PeerURLs: []string{r.seat.PeerURL()},
-			InitialCluster: r.seat.Name() + "=" + r.seat.PeerURL(), InitialClusterToken: rand.Text(),
+			Name: r.member.Name(), PeerURLs: []string{r.member.PeerURL()},
+			InitialCluster: r.member.Name() + "=" + r.member.PeerURL(), InitialClusterToken: rand.Text(),
 			RevisionBump: uint64(bump), MarkCompacted: bump > 0,
 			SkipHashCheck: true, // done before anything was parsed
 		})
@@ -81,18 +78,18 @@ func (r *reset) replay(ctx context.Context, database string, writes [][]byte, da
 	if err := r.restore(ctx, database, dataDir, 0); err != nil {
 		return err
 	}
-	if err := r.guarded(ctx, func(log *zap.Logger) error { return appendCommitted(log, etcdfile.WALPath(dataDir), writes) }); err != nil {
+	if err := datastore.RunGuarded(ctx, r.log, func(log *zap.Logger) error { return appendCommitted(log, etcdfile.WALPath(dataDir), writes) }); err != nil {
 		return err
 	}
-	return r.seat.Replay(ctx, dataDir)
+	return r.member.Replay(ctx, dataDir)
 }
 
 func appendCommitted(logger *zap.Logger, walDir string, writes [][]byte) (err error) {
-	marks, err := wal.ValidSnapshotEntries(logger, walDir)
+	snapshots, err := wal.ValidSnapshotEntries(logger, walDir)
 	if err != nil {
 		return err
 	}
-	log, err := wal.Open(logger, walDir, marks[len(marks)-1])
+	log, err := wal.Open(logger, walDir, snapshots[len(snapshots)-1])
 	if err != nil {
 		return err
 	}
@@ -107,25 +104,4 @@ func appendCommitted(logger *zap.Logger, walDir string, writes [][]byte) (err er
 		entries[i] = &raftpb.Entry{Type: raftpb.EntryNormal.Enum(), Term: state.Term, Index: state.Commit, Data: write}
 	}
 	return log.Save(state, entries)
-}
-
-// guarded runs code of etcd that cannot be cancelled and meets a full disk with a panic.
-func (r *reset) guarded(ctx context.Context, work func(*zap.Logger) error) error {
-	ctx, end := context.WithCancelCause(ctx)
-	defer end(nil)
-	result := make(chan error, 1)
-	go func() {
-		defer func() {
-			if cause := recover(); cause != nil {
-				end(fmt.Errorf("etcd cannot go on: %v", cause))
-			}
-		}()
-		result <- work(datastore.Guard(r.log, end))
-	}()
-	select {
-	case err := <-result:
-		return errors.Join(err, context.Cause(ctx))
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

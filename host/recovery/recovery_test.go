@@ -55,9 +55,9 @@ func TestResetKeepsWritesThatAreOnlyInTheLog(t *testing.T) {
 	s.Stop(t)
 
 	walDir := etcdfile.WALPath(s.Dir.Etcd())
-	marks, err := wal.ValidSnapshotEntries(zap.NewNop(), walDir)
+	snapshots, err := wal.ValidSnapshotEntries(zap.NewNop(), walDir)
 	must(t, err)
-	log, err := wal.Open(zap.NewNop(), walDir, marks[len(marks)-1])
+	log, err := wal.Open(zap.NewNop(), walDir, snapshots[len(snapshots)-1])
 	must(t, err)
 	_, state, entries, err := log.ReadAll()
 	must(t, err)

@@ -21,9 +21,9 @@ import (
 
 // Run must be called at each start of a server, with the data directory locked
 // and before anything reads it. It finishes an interrupted reset, then does
-// the one that cfg asks for. If done, the server must exit. Report may be nil.
-func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, report func(etcdfile.Progress)) (done bool, err error) {
-	s := stage{dir: dir, log: log}
+// the one that cfg asks for. If done, the server must exit.
+func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, report etcdfile.Reporter) (done bool, err error) {
+	s := staging{dir: dir, log: log}
 	if err := s.resume(); err != nil {
 		return false, err
 	}
@@ -34,7 +34,7 @@ func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Log
 		log.Warn("The cluster has already been reset, so cluster-reset in the configuration is ignored; remove it. To reset again, give --cluster-reset as a flag")
 		return false, nil
 	}
-	r := reset{stage: s, cfg: cfg, report: report}
+	r := reset{staging: s, cfg: cfg, report: report}
 	if err := r.prepare(ctx); err != nil {
 		return true, errors.Join(fmt.Errorf("%w; the server's data is unchanged", err), s.discard())
 	}
@@ -44,12 +44,12 @@ func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Log
 // doneMarker exists from a reset until the first start whose configuration asks for none.
 func doneMarker(dir datadir.Dir) string { return filepath.Join(dir.DB(), "reset-done") }
 
-// reset is one attempt to build new data on the stage.
+// reset is one attempt to build new data in the staging directory.
 type reset struct {
-	stage
+	staging
 	cfg    *config.Config
-	report func(etcdfile.Progress)
-	seat   *datastore.Seat
+	report etcdfile.Reporter
+	member *datastore.OfflineMember
 }
 
 func (r *reset) prepare(ctx context.Context) error {
@@ -61,7 +61,7 @@ func (r *reset) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if r.seat, err = datastore.NewSeat(r.cfg, r.dir, r.log); err != nil {
+	if r.member, err = datastore.NewOfflineMember(r.cfg, r.dir, r.log); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(r.scratch(), 0o700); err != nil {
@@ -76,10 +76,10 @@ func (r *reset) prepare(ctx context.Context) error {
 		return err
 	}
 	sealed, err := snapshot.SealedIdentity(database)
-	if err != nil {
-		return fmt.Errorf("%s: %w", what, err)
+	var identity *bootstrap.Identity
+	if err == nil {
+		identity, err = bootstrap.Unseal(sealed, secret)
 	}
-	identity, err := bootstrap.Unseal(sealed, secret)
 	if errors.Is(err, bootstrap.ErrWrongToken) {
 		return fmt.Errorf("%w in %s; give the server token of the cluster that it came from, with --token-file", err, what)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/controlplane"
+	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -33,7 +34,7 @@ func New(client *clientv3.Client, node nodeinfo.Description, ports controlplane.
 	at := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(ports.Advertised, port) }
 	return &Roster{
 		self:   join.Server{ID: node.Name, Supervisor: at(ports.Supervisor), API: at(ports.API)},
-		client: client, servers: mirror.New[join.Server](client, "/postern/servers/", log), log: log,
+		client: client, servers: mirror.New[join.Server](client, datastore.ServersPrefix, log), log: log,
 	}
 }
 

@@ -12,8 +12,8 @@ import (
 	"github.com/postern-project/postern/host/etcdfile"
 )
 
-// A place is somewhere that snapshots are kept.
-type place interface {
+// A destination is somewhere that snapshots are kept.
+type destination interface {
 	list(ctx context.Context) ([]File, error)
 	remove(ctx context.Context, name string) error
 	// onDemand reports whether a snapshot named like a scheduled one was saved by hand.
@@ -36,16 +36,16 @@ func NewArchive(s Settings) (a *Archive, err error) {
 	return a, err
 }
 
-func (a *Archive) places() []place {
+func (a *Archive) destinations() []destination {
 	if a.remote == nil {
-		return []place{a.local}
+		return []destination{a.local}
 	}
-	return []place{a.local, a.remote}
+	return []destination{a.local, a.remote}
 }
 
 // List returns every server's snapshots, oldest first. With an error it still returns those that it found.
 func (a *Archive) List(ctx context.Context) (all []File, err error) {
-	for _, p := range a.places() {
+	for _, p := range a.destinations() {
 		files, listErr := p.list(ctx)
 		all, err = append(all, files...), errors.Join(err, listErr)
 	}
@@ -55,16 +55,16 @@ func (a *Archive) List(ctx context.Context) (all []File, err error) {
 
 // Delete removes the snapshots with the given names or locations. If one is unknown it removes none.
 func (a *Archive) Delete(ctx context.Context, names []string) ([]File, error) {
-	places := a.places()
-	doomed, unknown := make([][]File, len(places)), slices.Clone(names)
-	for i, p := range places {
+	destinations := a.destinations()
+	matched, unknown := make([][]File, len(destinations)), slices.Clone(names)
+	for i, p := range destinations {
 		files, err := p.list(ctx)
 		if err != nil {
 			return nil, err
 		}
 		for _, file := range files {
 			if named := func(name string) bool { return name == file.Name || name == file.Location }; slices.ContainsFunc(names, named) {
-				doomed[i], unknown = append(doomed[i], file), slices.DeleteFunc(unknown, named)
+				matched[i], unknown = append(matched[i], file), slices.DeleteFunc(unknown, named)
 			}
 		}
 	}
@@ -72,8 +72,8 @@ func (a *Archive) Delete(ctx context.Context, names []string) ([]File, error) {
 		return nil, fmt.Errorf("there is no snapshot %.200q, so nothing was deleted; postern etcd-snapshot ls lists them", unknown[0])
 	}
 	var deleted []File
-	for i, p := range places {
-		removed, err := removeAll(ctx, p, doomed[i])
+	for i, p := range destinations {
+		removed, err := removeAll(ctx, p, matched[i])
 		if deleted = append(deleted, removed...); err != nil {
 			return deleted, err
 		}
@@ -83,7 +83,7 @@ func (a *Archive) Delete(ctx context.Context, names []string) ([]File, error) {
 
 // Prune removes the oldest of this server's snapshots of the configured name, down to the retention.
 func (a *Archive) Prune(ctx context.Context) (deleted []File, err error) {
-	for _, p := range a.places() {
+	for _, p := range a.destinations() {
 		removed, pruneErr := a.prune(ctx, p, "")
 		deleted, err = append(deleted, removed...), errors.Join(err, pruneErr)
 	}
@@ -91,9 +91,9 @@ func (a *Archive) Prune(ctx context.Context) (deleted []File, err error) {
 }
 
 // prune with the name of a scheduled snapshot just saved spares it, and all that were saved by hand.
-func (a *Archive) prune(ctx context.Context, p place, scheduled string) ([]File, error) {
+func (a *Archive) prune(ctx context.Context, p destination, scheduled string) ([]File, error) {
 	keep := a.settings.EtcdSnapshotRetention
-	if p != place(a.local) {
+	if p != destination(a.local) {
 		keep = a.settings.s3Retention()
 	}
 	if keep <= 0 {
@@ -103,22 +103,19 @@ func (a *Archive) prune(ctx context.Context, p place, scheduled string) ([]File,
 	if err != nil {
 		return nil, err
 	}
-	var series []File
-	for _, file := range inSeries(files, a.settings.series()) {
-		spared := false
-		if scheduled != "" {
-			if spared, err = p.onDemand(ctx, file.Name); err != nil {
-				return nil, err
-			}
+	series := slices.DeleteFunc(inSeries(files, a.settings.series()), func(file File) (byHand bool) {
+		if scheduled != "" && err == nil {
+			byHand, err = p.onDemand(ctx, file.Name)
 		}
-		if !spared {
-			series = append(series, file)
-		}
+		return byHand
+	})
+	if err != nil {
+		return nil, err
 	}
 	return removeAll(ctx, p, surplus(series, keep, scheduled))
 }
 
-func removeAll(ctx context.Context, p place, files []File) ([]File, error) {
+func removeAll(ctx context.Context, p destination, files []File) ([]File, error) {
 	for i, file := range files {
 		if err := p.remove(ctx, file.Name); err != nil {
 			return files[:i], err
@@ -131,7 +128,7 @@ func removeAll(ctx context.Context, p place, files []File) ([]File, error) {
 // may put files in the directory scratch. Name is a path, a location as List
 // gives it, or a bare name: of an object with etcd-s3, and otherwise of a file
 // in the working directory or the snapshot directory.
-func (a *Archive) Open(ctx context.Context, name, scratch string, report func(etcdfile.Progress)) (string, error) {
+func (a *Archive) Open(ctx context.Context, name, scratch string, report etcdfile.Reporter) (string, error) {
 	path, err := a.fetch(ctx, name, directory(scratch), report)
 	if err != nil {
 		return "", err
@@ -146,7 +143,7 @@ func (a *Archive) Open(ctx context.Context, name, scratch string, report func(et
 	return plain, nil
 }
 
-func (a *Archive) fetch(ctx context.Context, name string, scratch directory, report func(etcdfile.Progress)) (string, error) {
+func (a *Archive) fetch(ctx context.Context, name string, scratch directory, report etcdfile.Reporter) (string, error) {
 	if strings.HasPrefix(name, "s3://") {
 		if a.remote == nil || !strings.HasPrefix(name, a.remote.location("")) {
 			return "", fmt.Errorf("snapshot %s is not in the configured S3 folder; set etcd-s3, etcd-s3-bucket and etcd-s3-folder", name)

@@ -137,7 +137,7 @@ func (b *bucket) onDemand(ctx context.Context, name string) (marked bool, err er
 }
 
 // upload copies the local snapshot at path. The service checks each part against its MD5.
-func (b *bucket) upload(ctx context.Context, path string, file File, onDemand bool, report func(etcdfile.Progress)) (File, error) {
+func (b *bucket) upload(ctx context.Context, path string, file File, onDemand bool, report etcdfile.Reporter) (File, error) {
 	options := minio.PutObjectOptions{
 		ContentType: "application/octet-stream", SendContentMd5: true,
 		Progress: &meterReader{meter: etcdfile.NewMeter(ctx, "uploading", file.Size, report)},
@@ -164,7 +164,7 @@ func (r *meterReader) Read(sent []byte) (int, error) {
 	return r.meter.Write(sent)
 }
 
-func (b *bucket) download(ctx context.Context, name string, scratch directory, report func(etcdfile.Progress)) (string, error) {
+func (b *bucket) download(ctx context.Context, name string, scratch directory, report etcdfile.Reporter) (string, error) {
 	path := scratch.path("downloaded")
 	return path, b.do(ctx, "download", name, func(ctx context.Context) error {
 		body, object, _, err := minio.Core{Client: b.client}.GetObject(ctx, b.name, b.prefix+name, minio.GetObjectOptions{})

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -26,11 +27,8 @@ func (d directory) marker(name string) string { return d.path("." + name + ".on-
 func (d directory) describe(name string) (File, error) {
 	_, created, ok := parseName(name)
 	info, err := os.Stat(d.path(name))
-	if err != nil {
-		return File{}, err
-	}
-	if !ok || !info.Mode().IsRegular() {
-		return File{}, fs.ErrNotExist
+	if err != nil || !ok || !info.Mode().IsRegular() {
+		return File{}, cmp.Or(err, fs.ErrNotExist)
 	}
 	return File{Name: name, Location: "file://" + d.path(name), Size: info.Size(), Created: created}, nil
 }
@@ -75,8 +73,8 @@ func (d directory) freeName(series string, now time.Time) string {
 	}
 }
 
-// sweep removes what a crash left of this node's saves. Other servers may share the directory.
-func (d directory) sweep(node string) {
+// removePartials removes what a crash left of this node's saves. Other servers may share the directory.
+func (d directory) removePartials(node string) {
 	entries, _ := os.ReadDir(string(d)) // the save that follows reports a directory that is unusable
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") && strings.HasSuffix(entry.Name(), "@"+node+partialSuffix) {
@@ -85,27 +83,27 @@ func (d directory) sweep(node string) {
 	}
 }
 
-// A draft is a snapshot that is not yet under its name.
-type draft struct {
+// A partialFile is a snapshot that is not yet under its name.
+type partialFile struct {
 	dir  directory
 	name string
 	file *os.File
 }
 
-func (d directory) begin(s Settings) (*draft, error) {
+func (d directory) begin(s Settings) (*partialFile, error) {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return nil, err
 	}
-	d.sweep(s.Node)
+	d.removePartials(s.Node)
 	name := d.freeName(s.series(), time.Now())
 	if s.EtcdSnapshotCompress {
 		name += zipSuffix
 	}
 	file, err := os.CreateTemp(string(d), ".*@"+s.Node+partialSuffix)
-	return &draft{dir: d, name: name, file: file}, err
+	return &partialFile{dir: d, name: name, file: file}, err
 }
 
-func (f *draft) fill(ctx context.Context, db datastore.Database, report func(etcdfile.Progress)) error {
+func (f *partialFile) fill(ctx context.Context, db datastore.Database, report etcdfile.Reporter) error {
 	entry, zipped := strings.CutSuffix(f.name, zipSuffix)
 	if !zipped {
 		entry = ""
@@ -113,8 +111,8 @@ func (f *draft) fill(ctx context.Context, db datastore.Database, report func(etc
 	return etcdfile.WriteSnapshot(f.file, db, entry, etcdfile.NewMeter(ctx, "saving", db.Size(), report))
 }
 
-// publish gives the draft its name, once it is on disk and reads back whole.
-func (f *draft) publish(ctx context.Context, markOnDemand bool, report func(etcdfile.Progress)) (File, error) {
+// publish gives the file its name, once it is on disk and reads back whole.
+func (f *partialFile) publish(ctx context.Context, markOnDemand bool, report etcdfile.Reporter) (File, error) {
 	synced := make(chan error, 1)
 	go func() { synced <- f.file.Sync() }()
 	err := errors.Join(etcdfile.CheckSnapshot(ctx, f.file.Name(), report), <-synced, f.file.Close())
@@ -134,7 +132,7 @@ func (f *draft) publish(ctx context.Context, markOnDemand bool, report func(etcd
 }
 
 // discard does nothing after publish.
-func (f *draft) discard() {
+func (f *partialFile) discard() {
 	_ = f.file.Close()
 	_ = os.Remove(f.file.Name())
 }

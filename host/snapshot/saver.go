@@ -31,7 +31,7 @@ type Saver struct {
 	settings Settings
 	schedule cron.Schedule // nil if there are no scheduled snapshots
 	log      *slog.Logger
-	turn     chan struct{} // holds a value during a save
+	saving   chan struct{} // holds a value during a save
 	saved    func()        // called after each local save; set before the first
 
 	lastSuccess *prometheus.GaugeVec
@@ -44,7 +44,7 @@ type Saver struct {
 
 // NewSaver checks the settings, so that a mistake shows at start and not at the first snapshot.
 func NewSaver(cfg *config.Config, dir datadir.Dir, store *datastore.Store, metrics prometheus.Registerer, log *slog.Logger) (*Saver, error) {
-	s := &Saver{store: store, dir: dir, settings: SettingsOf(cfg), log: log, turn: make(chan struct{}, 1), saved: func() {}}
+	s := &Saver{store: store, dir: dir, settings: SettingsOf(cfg), log: log, saving: make(chan struct{}, 1), saved: func() {}}
 	s.lastSuccess = prometheus.NewGaugeVec(prometheus.GaugeOpts{
 		Name: "postern_snapshot_last_success_timestamp_seconds", Help: "When this server last stored a snapshot.",
 	}, []string{"location"})
@@ -80,7 +80,7 @@ func NewSaver(cfg *config.Config, dir datadir.Dir, store *datastore.Store, metri
 	return s, errors.Join(metrics.Register(s.lastSuccess), metrics.Register(s.failures))
 }
 
-// Event is one line in the story of a save. One field is set.
+// Event is one step of a save. One field is set.
 type Event struct {
 	Progress *etcdfile.Progress `json:"progress,omitempty"`
 	Saved    *File              `json:"saved,omitempty"`
@@ -88,12 +88,12 @@ type Event struct {
 }
 
 // Save takes a snapshot by hand. No schedule ever prunes it. If the upload fails, the local file stays.
-func (s *Saver) Save(ctx context.Context, settings Settings, tell func(Event)) error {
+func (s *Saver) Save(ctx context.Context, settings Settings, send func(Event)) error {
 	settings.Node = s.settings.Node
-	return s.save(ctx, settings, false, tell)
+	return s.save(ctx, settings, false, send)
 }
 
-func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, tell func(Event)) error {
+func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, send func(Event)) error {
 	if !s.store.Embedded() {
 		return datastore.ErrExternal
 	}
@@ -105,27 +105,27 @@ func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, tel
 		return err
 	}
 	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
+	case s.saving <- struct{}{}:
+		defer func() { <-s.saving }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	report := func(p etcdfile.Progress) { tell(Event{Progress: &p}) }
-	// stored records the outcome at one place. Old snapshots go only once the new one is safe there.
-	stored := func(p place, label string, file File, err error) error {
+	report := func(p etcdfile.Progress) { send(Event{Progress: &p}) }
+	// stored records the outcome at one destination. Old snapshots go only once the new one is safe there.
+	stored := func(p destination, label string, file File, err error) error {
 		if err != nil {
 			s.failures.WithLabelValues(label).Inc()
 			return err
 		}
 		s.lastSuccess.WithLabelValues(label).SetToCurrentTime()
 		s.log.Info("Saved a snapshot", "location", file.Location, "bytes", file.Size)
-		if tell(Event{Saved: &file}); scheduled {
+		if send(Event{Saved: &file}); scheduled {
 			_, err = archive.prune(ctx, p, file.Name)
 		}
 		return err
 	}
 	mark := !scheduled && settings.series() == s.settings.series()
-	file, err := s.saveLocally(ctx, archive, mark, tell)
+	file, err := s.saveLocally(ctx, archive, mark, send, report)
 	localErr := stored(archive.local, "local", file, err)
 	if err != nil || archive.remote == nil {
 		return localErr
@@ -137,33 +137,32 @@ func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, tel
 	return errors.Join(localErr, stored(archive.remote, "s3", uploaded, err))
 }
 
-func (s *Saver) saveLocally(ctx context.Context, archive *Archive, markOnDemand bool, tell func(Event)) (file File, err error) {
+func (s *Saver) saveLocally(ctx context.Context, archive *Archive, markOnDemand bool, send func(Event), report etcdfile.Reporter) (file File, err error) {
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("save a snapshot in %s: %w", archive.local, err)
 		}
 	}()
-	draft, err := archive.local.begin(archive.settings)
+	partialFile, err := archive.local.begin(archive.settings)
 	if err != nil {
 		return file, err
 	}
-	defer draft.discard()
-	report := func(p etcdfile.Progress) { tell(Event{Progress: &p}) }
+	defer partialFile.discard()
 	err = s.store.WithDatabase(ctx, func(db datastore.Database, current bool) error {
 		if !current {
 			const warning = "etcd has no quorum, so this snapshot may lack writes that other servers have"
 			s.log.Warn(warning)
-			tell(Event{Warning: warning})
+			send(Event{Warning: warning})
 		}
-		if err := etcdfile.NeedSpace(string(archive.local), s.room(archive.settings, db.Size())); err != nil {
+		if err := etcdfile.NeedSpace(string(archive.local), s.spaceNeeded(archive.settings, db.Size())); err != nil {
 			return err
 		}
-		return draft.fill(ctx, db, report)
+		return partialFile.fill(ctx, db, report)
 	})
 	if err != nil {
 		return file, err
 	}
-	if file, err = draft.publish(ctx, markOnDemand, report); err != nil {
+	if file, err = partialFile.publish(ctx, markOnDemand, report); err != nil {
 		return file, err
 	}
 	s.mu.Lock()
@@ -173,8 +172,8 @@ func (s *Saver) saveLocally(ctx context.Context, archive *Archive, markOnDemand 
 	return file, nil
 }
 
-// room is the free space that a save asks for. On etcd's own disk it assumes the worst, since filling that stops the cluster.
-func (s *Saver) room(settings Settings, size int64) int64 {
+// spaceNeeded is the free space that a save asks for. On etcd's own disk it assumes the worst, since filling that stops the cluster.
+func (s *Saver) spaceNeeded(settings Settings, size int64) int64 {
 	switch {
 	case device(settings.EtcdSnapshotDir) == device(s.dir.Etcd()):
 		return size + etcdReserve

@@ -23,7 +23,7 @@ type Contents struct {
 
 // Verify checks what a restore would: the checksum, and that secret decrypts the
 // CA keys. It also walks every page. An empty secret is not tried.
-func (a *Archive) Verify(ctx context.Context, name string, secret token.Token, report func(etcdfile.Progress)) (Contents, error) {
+func (a *Archive) Verify(ctx context.Context, name string, secret token.Token, report etcdfile.Reporter) (Contents, error) {
 	// The system's temporary directory is often memory, and second choice.
 	scratch, err := os.MkdirTemp(string(a.local), ".verify-")
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
@@ -17,20 +18,22 @@ import (
 )
 
 const (
+	// ServersPrefix holds the addresses of each running server, under a lease.
+	ServersPrefix = "/postern/servers/"
 	// settingsPrefix holds each running server's settings, under a lease.
 	settingsPrefix = "/postern/settings/"
 	// lastSettingsKey holds those of the latest start, and so travels in snapshots.
 	lastSettingsKey = "/postern/last-settings"
 )
 
-// agree refuses to start if other servers run, and none of them with these
+// checkSettings refuses to start if other servers run, and none of them with these
 // settings. So a setting changes by stopping all servers; or for the mode, by
 // reloading them one by one.
-func (s *Store) agree(ctx context.Context) error {
+func (s *Store) checkSettings(ctx context.Context) error {
 	ours := bootstrap.SettingsOf(s.live.Current())
 	// Servers that stopped without a quorum left their records behind. Those get the time to expire.
 	deadline := time.Now().Add(2 * sessionTTL)
-	return retry(ctx, s.log, "Waiting for servers with other settings to go", func(ctx context.Context) error {
+	return waitFor(ctx, s.log, "Waiting for servers with different settings to stop", func(ctx context.Context) error {
 		resp, err := s.client.Get(ctx, settingsPrefix, clientv3.WithPrefix())
 		if err != nil {
 			return err
@@ -53,7 +56,7 @@ func (s *Store) agree(ctx context.Context) error {
 		case conflict == nil:
 			return s.recordSettings(ctx)
 		case time.Now().After(deadline):
-			return permanent{conflict}
+			return backoff.Permanent(conflict)
 		}
 		return conflict
 	})
@@ -62,11 +65,7 @@ func (s *Store) agree(ctx context.Context) error {
 func (s *Store) recordSettings(ctx context.Context) error {
 	ours := bootstrap.SettingsOf(s.live.Current())
 	delete(ours, bootstrap.ModeKey)
-	text, err := json.Marshal(ours)
-	if err != nil {
-		return permanent{err}
-	}
-	resp, err := s.client.Put(ctx, lastSettingsKey, string(text), clientv3.WithPrevKV())
+	resp, err := s.client.Put(ctx, lastSettingsKey, encode(ours), clientv3.WithPrevKV())
 	if errors.Is(err, rpctypes.ErrNoSpace) {
 		return nil // a full etcd still serves reads, and the deletions that make room
 	}
@@ -91,13 +90,9 @@ func (s *Store) publishSettings(ctx context.Context) {
 		default:
 		}
 	})
-	s.inSessions(ctx, func(ctx context.Context, session *concurrency.Session) {
+	s.withSessions(ctx, func(ctx context.Context, session *concurrency.Session) {
 		for {
-			text, err := json.Marshal(bootstrap.SettingsOf(s.live.Current()))
-			if err == nil {
-				_, err = s.client.Put(ctx, settingsPrefix+s.name, string(text), clientv3.WithLease(session.Lease()))
-			}
-			if err != nil {
+			if _, err := s.client.Put(ctx, settingsPrefix+s.name, encode(bootstrap.SettingsOf(s.live.Current())), clientv3.WithLease(session.Lease())); err != nil {
 				return
 			}
 			select {

@@ -14,14 +14,14 @@ import (
 	"github.com/postern-project/postern/host/nodeinfo"
 )
 
-// A Seat is this server's member as a reset needs it: able to run on data that is not live yet, out of everyone's reach.
-type Seat struct {
+// An OfflineMember is this server's member as a reset needs it: it runs on data that is not live yet, and opens no port.
+type OfflineMember struct {
 	config *embed.Config
 	log    *slog.Logger
 }
 
-// NewSeat returns the Seat that a start with cfg would take.
-func NewSeat(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*Seat, error) {
+// NewOfflineMember returns the member that a start with cfg would run.
+func NewOfflineMember(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*OfflineMember, error) {
 	node, err := nodeinfo.Describe(cfg)
 	if err != nil {
 		return nil, err
@@ -36,55 +36,55 @@ func NewSeat(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*Seat, erro
 	ec.TickMs, ec.ElectionMs = 10, 100
 	// Data over the size limit is dealt with by the next start.
 	ec.QuotaBackendBytes = -1
-	return &Seat{config: ec, log: log}, nil
+	return &OfflineMember{config: ec, log: log}, nil
 }
 
 // Name is the member's name.
-func (s *Seat) Name() string { return s.config.Name }
+func (m *OfflineMember) Name() string { return m.config.Name }
 
 // PeerURL is where other members will reach it.
-func (s *Seat) PeerURL() string { return s.config.AdvertisePeerUrls[0].String() }
+func (m *OfflineMember) PeerURL() string { return m.config.AdvertisePeerUrls[0].String() }
 
 // Replay runs the one-member cluster in etcdDir until its database holds all of its log.
-func (s *Seat) Replay(ctx context.Context, etcdDir string) error {
-	return s.run(ctx, etcdDir, func(ctx context.Context, _ *engine, client *clientv3.Client) error {
-		_, err := client.Get(ctx, lineageKey)
+func (m *OfflineMember) Replay(ctx context.Context, etcdDir string) error {
+	return m.run(ctx, etcdDir, func(ctx context.Context, _ *instance, client *clientv3.Client) error {
+		_, err := client.Get(ctx, generationKey)
 		return err
 	})
 }
 
-// Found proves that the one-member cluster in etcdDir starts and takes writes,
+// Initialize proves that the one-member cluster in etcdDir starts and takes writes,
 // and marks it as the successor of the live one. It drops what was bound to the
-// former members: their alarms, and the keys under the given prefixes.
-func (s *Seat) Found(ctx context.Context, etcdDir string, prefixes ...string) error {
-	former, _ := readState(s.config.Dir) // the live data may be damaged or gone
-	return s.run(ctx, etcdDir, func(ctx context.Context, e *engine, client *clientv3.Client) error {
-		s.log.Info("Checking the new data in an etcd that accepts no connections")
+// former members: their alarms, locks and records, and any keys under prefixes.
+func (m *OfflineMember) Initialize(ctx context.Context, etcdDir string, prefixes ...string) error {
+	former, _ := readState(m.config.Dir) // the live data may be damaged or gone
+	return m.run(ctx, etcdDir, func(ctx context.Context, e *instance, client *clientv3.Client) error {
+		m.log.Info("Checking the new data in an etcd that accepts no connections")
 		if _, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{}); err != nil {
 			return err
 		}
-		for _, prefix := range append(prefixes, leaderPrefix+"/", settingsPrefix, defragLock+"/", joinLock+"/") {
+		for _, prefix := range append(prefixes, ServersPrefix, leaderPrefix+"/", settingsPrefix, defragLock+"/", joinLock+"/") {
 			if _, err := client.Delete(ctx, prefix, clientv3.WithPrefix()); err != nil {
 				return err
 			}
 		}
-		lineage, err := ensureLineage(ctx, client, e.Server.Cluster().ID().String(), s.Name(), former.Lineage)
+		generation, err := ensureGeneration(ctx, client, e.Server.Cluster().ID().String(), m.Name(), former.Generation)
 		if err != nil {
 			return err
 		}
-		s.log.Info("The new data takes reads and writes", "revision", e.Server.KV().Rev())
-		return state{PeerURL: s.PeerURL(), Lineage: lineage}.write(etcdDir)
+		m.log.Info("The new data takes reads and writes", "revision", e.Server.KV().Rev())
+		return state{PeerURL: m.PeerURL(), Generation: generation}.write(etcdDir)
 	})
 }
 
-func (s *Seat) run(ctx context.Context, etcdDir string, use func(context.Context, *engine, *clientv3.Client) error) error {
-	ec := *s.config
+func (m *OfflineMember) run(ctx context.Context, etcdDir string, use func(context.Context, *instance, *clientv3.Client) error) error {
+	ec := *m.config
 	ec.Dir = etcdDir
-	e, err := launch(ctx, ec, s.log)
+	e, err := startInstance(ctx, ec, m.log)
 	if err != nil {
 		return err
 	}
-	running, cancel := e.within(ctx)
+	running, cancel := endingWith(ctx, e.alive)
 	defer cancel()
 	if err = e.awaitReady(running, func() error { return nil }); err == nil {
 		client := v3client.New(e.Server)

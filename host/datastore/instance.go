@@ -22,15 +22,15 @@ var (
 	errFatal   = errors.New("etcd cannot go on")
 )
 
-// An engine is one run of etcd inside this process.
-type engine struct {
+// An instance is one run of etcd inside this process.
+type instance struct {
 	*embed.Etcd
 	// alive ends, with the cause, when etcd stops or meets a fault that it cannot survive.
 	alive context.Context
 }
 
-// launch returns once etcd has opened its data, which is before it has a quorum.
-func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, error) {
+// startInstance returns once etcd has opened its data, which is before it has a quorum.
+func startInstance(ctx context.Context, ec embed.Config, log *slog.Logger) (*instance, error) {
 	alive, end := context.WithCancelCause(context.Background())
 	var removed atomic.Bool
 	ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(Guard(log, end).WithOptions(
@@ -41,15 +41,11 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 			}
 			return nil
 		}),
-		zap.WrapCore(quieten),
+		zap.WrapCore(filterLog),
 	))
 	started := make(chan *embed.Etcd, 1)
 	go func() {
-		defer func() {
-			if cause := recover(); cause != nil {
-				end(fmt.Errorf("%w: %v", errFatal, cause))
-			}
-		}()
+		defer recoverTo(end)
 		etcd, err := startEtcd(&ec)
 		if err != nil {
 			end(err)
@@ -71,10 +67,10 @@ func launch(ctx context.Context, ec embed.Config, log *slog.Logger) (*engine, er
 	}()
 	select {
 	case etcd := <-started:
-		return &engine{Etcd: etcd, alive: alive}, nil
+		return &instance{Etcd: etcd, alive: alive}, nil
 	case <-alive.Done():
 		if len(started) > 0 {
-			return &engine{Etcd: <-started, alive: alive}, nil
+			return &instance{Etcd: <-started, alive: alive}, nil
 		}
 		return nil, context.Cause(alive)
 	case <-ctx.Done():
@@ -102,8 +98,8 @@ func startEtcd(ec *embed.Config) (*embed.Etcd, error) {
 	return nil, fmt.Errorf("start etcd: %w", err)
 }
 
-// hurry spares a sole member the election time-out, which is most of its start.
-func (e *engine) hurry() {
+// electSoleMember spares a sole member the election time-out, which is most of its start.
+func (e *instance) electSoleMember() {
 	members := e.Server.Cluster().Members()
 	if len(members) == 1 && members[0].ID == e.Server.MemberID() && e.Server.Leader() == 0 && e.Server.AppliedIndex() > 0 && e.Server.Cfg.NewCluster {
 		e.Server.Backend().ForceCommit() // a new leader looks there for its term at once
@@ -113,10 +109,10 @@ func (e *engine) hurry() {
 	}
 }
 
-// within returns a context that also ends with the engine.
-func (e *engine) within(ctx context.Context) (context.Context, context.CancelFunc) {
+// endingWith returns a context that also ends with other, and with its cause.
+func endingWith(ctx, other context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(e.alive, func() { cancel(context.Cause(e.alive)) })
+	stop := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
 	return ctx, func() {
 		stop()
 		cancel(nil)
@@ -124,11 +120,11 @@ func (e *engine) within(ctx context.Context) (context.Context, context.CancelFun
 }
 
 // awaitReady waits until the member is part of a quorum, or until overdue, which it calls now and then, fails.
-func (e *engine) awaitReady(ctx context.Context, overdue func() error) error {
-	late := time.NewTicker(complainEvery)
+func (e *instance) awaitReady(ctx context.Context, overdue func() error) error {
+	late := time.NewTicker(warnEvery)
 	defer late.Stop()
 	for {
-		e.hurry()
+		e.electSoleMember()
 		select {
 		case <-time.After(20 * time.Millisecond):
 		case <-e.Server.ReadyNotify():
@@ -147,21 +143,28 @@ func (e *engine) awaitReady(ctx context.Context, overdue func() error) error {
 
 // close stops etcd, or gives up when ctx ends. Giving up loses nothing: every
 // acknowledged write is in the log.
-func (e *engine) close(ctx context.Context) error {
+func (e *instance) close(ctx context.Context) error {
 	if err := context.Cause(e.alive); errors.Is(err, errFatal) {
 		return err
 	}
-	closed := make(chan struct{})
-	go func() {
+	return await(ctx, "stop etcd", func() {
 		// Close alone would wait for ever on a member that never had a quorum, and for seconds on open watches.
 		e.Server.Stop()
 		e.Close()
-		close(closed)
+	})
+}
+
+// await runs work, which cannot be cancelled, and stops waiting for it when ctx ends.
+func await(ctx context.Context, what string, work func()) error {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		work()
 	}()
 	select {
-	case <-closed:
+	case <-done:
 		return nil
 	case <-ctx.Done():
-		return fmt.Errorf("stop etcd: %w", context.Cause(ctx))
+		return fmt.Errorf("%s: %w", what, context.Cause(ctx))
 	}
 }

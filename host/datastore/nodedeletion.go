@@ -14,35 +14,35 @@ import (
 )
 
 const (
-	// etcdRoleLabel marks the Node of a member. A kubelet cannot give it to itself.
-	etcdRoleLabel = "node-role.kubernetes.io/etcd"
-	// departureLife lets the next leader act on a deletion, but not so late that it would surprise.
-	departureLife = time.Minute
+	// RoleLabel marks the Node of a member. A kubelet cannot give it to itself.
+	RoleLabel = "node-role.kubernetes.io/etcd"
+	// maxDeletionAge lets the next leader act on a deletion, but not so late that it would surprise.
+	maxDeletionAge = time.Minute
 )
 
-// departures removes a server's member when its Node is deleted.
-type departures struct {
+// memberRemover removes a server's member when its Node is deleted.
+type memberRemover struct {
 	store *Store
 	queue *controllers.Queue
 
 	mu      sync.Mutex
-	pending map[string]departure // by node name
+	pending map[string]nodeDeletion // by node name
 }
 
-type departure struct {
+type nodeDeletion struct {
 	node *corev1.Node
 	// memberID keeps a late leader from removing a server that has since rejoined under the same name.
 	memberID string
 	at       time.Time
 }
 
-func newDepartures(s *Store) *departures {
-	return &departures{store: s, queue: controllers.NewQueue("remove the etcd member of a deleted Node", s.log), pending: map[string]departure{}}
+func newDepartures(s *Store) *memberRemover {
+	return &memberRemover{store: s, queue: controllers.NewQueue("remove the etcd member of a deleted Node", s.log), pending: map[string]nodeDeletion{}}
 }
 
-func (*departures) Name() string { return "etcd-members" }
+func (*memberRemover) Name() string { return "etcd-members" }
 
-func (d *departures) Register(r *controllers.Registry) error {
+func (d *memberRemover) Register(r *controllers.Registry) error {
 	if !d.store.Embedded() {
 		return nil
 	}
@@ -54,26 +54,26 @@ func (d *departures) Register(r *controllers.Registry) error {
 	)
 }
 
-func (d *departures) deleted(node *corev1.Node) {
+func (d *memberRemover) deleted(node *corev1.Node) {
 	m, err := d.store.started()
-	if _, isServer := node.Labels[etcdRoleLabel]; !isServer || err != nil {
+	if _, isServer := node.Labels[RoleLabel]; !isServer || err != nil {
 		return
 	}
-	for _, member := range m.engine.Server.Cluster().Members() {
+	for _, member := range m.instance.Server.Cluster().Members() {
 		if member.Name == node.Name {
 			d.mu.Lock()
-			d.pending[node.Name] = departure{node: node, memberID: member.ID.String(), at: time.Now()}
+			d.pending[node.Name] = nodeDeletion{node: node, memberID: member.ID.String(), at: time.Now()}
 			d.mu.Unlock()
 			d.queue.Add(node.Name)
 		}
 	}
 }
 
-func (d *departures) remove(ctx context.Context, client kubernetes.Interface, name string) error {
+func (d *memberRemover) remove(ctx context.Context, client kubernetes.Interface, name string) error {
 	d.mu.Lock()
 	gone := d.pending[name]
 	d.mu.Unlock()
-	if time.Since(gone.at) > departureLife {
+	if time.Since(gone.at) > maxDeletionAge {
 		return nil
 	}
 	_, err := d.store.Remove(ctx, gone.memberID)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cenkalti/backoff/v5"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
@@ -18,23 +19,25 @@ import (
 
 const joinLock = "/postern/joining"
 
-// enrol adds this member to the cluster at endpoints as a learner. A learner
+// join adds this member to the cluster at endpoints as a learner. A learner
 // has no vote, so a join that fails cannot cost the cluster its quorum.
-func (m *member) enrol(ctx context.Context, endpoints []string) error {
+func (m *member) join(ctx context.Context, endpoints []string) error {
 	remote, err := m.dial(endpoints...)
 	if err != nil {
 		return err
 	}
 	defer remote.Close()
 	var members []*pb.Member
-	err = retry(ctx, m.log, "Waiting to join etcd at "+strings.Join(endpoints, ", "), func(ctx context.Context) error {
-		lineage, err := readLineage(ctx, remote)
+	err = waitFor(ctx, m.log, "Waiting to join etcd at "+strings.Join(endpoints, ", "), func(ctx context.Context) error {
+		generation, err := readGeneration(ctx, remote)
 		if err != nil {
 			return fmt.Errorf("ports %d and %d must be open between servers: %w", clientPort, peerPort, err)
 		}
-		err = m.save(func(st *state) { *st = state{PeerURL: m.peerURL(), Joining: true, Lineage: lineage, Peers: endpoints} })
+		err = m.save(func(st *state) {
+			*st = state{PeerURL: m.peerURL(), Joining: true, Generation: generation, Peers: endpoints}
+		})
 		if err != nil {
-			return permanent{err}
+			return backoff.Permanent(err)
 		}
 		members, err = m.addLearner(ctx, remote)
 		return err
@@ -62,7 +65,7 @@ func (m *member) enrol(ctx context.Context, endpoints []string) error {
 // addLearner never proposes what etcd would reject: a member that replays such
 // a proposal from its log goes on dialling a peer that never existed.
 func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb.Member, error) {
-	errBusy := errors.New("another server is joining, and they go one at a time")
+	errBusy := errors.New("another server is joining, and only one can join at a time")
 	unlock, err := tryLock(ctx, remote, joinLock)
 	if errors.Is(err, concurrency.ErrLocked) {
 		return nil, errBusy
@@ -76,7 +79,7 @@ func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb
 		return nil, err
 	}
 	for _, other := range list.Members {
-		if err := m.makeRoom(ctx, remote, other); err != nil {
+		if err := m.removeFormerSelf(ctx, remote, other); err != nil {
 			return nil, err
 		}
 	}
@@ -90,18 +93,18 @@ func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb
 	return added.Members, nil
 }
 
-// makeRoom removes other if it is this server's former self. A member that has
+// removeFormerSelf removes other if it is this server's former self. A member that has
 // lost its data must not come back under its old ID: it may have promised votes.
-func (m *member) makeRoom(ctx context.Context, remote *clientv3.Client, other *pb.Member) error {
+func (m *member) removeFormerSelf(ctx context.Context, remote *clientv3.Client, other *pb.Member) error {
 	if !slices.Contains(other.PeerURLs, m.peerURL()) {
 		if other.Name == m.config.Name {
-			return permanent{fmt.Errorf("a server named %s is already a member, at %s; give this one another node-name, "+
-				"or if it replaces that one, first run postern member remove %[1]s on a running server", other.Name, strings.Join(other.PeerURLs, ", "))}
+			return backoff.Permanent(fmt.Errorf("a server named %s is already a member, at %s; give this one another node-name, "+
+				"or if it replaces that one, first run postern member remove %[1]s on a running server", other.Name, strings.Join(other.PeerURLs, ", ")))
 		}
 		return nil
 	}
 	if m.answers(ctx, m.peerURL()) {
-		return permanent{fmt.Errorf("a running member (%s) already has the address %s; give this server its own with node-ip", other.Name, m.peerURL())}
+		return backoff.Permanent(fmt.Errorf("a running member (%s) already has the address %s; give this server its own with node-ip", other.Name, m.peerURL()))
 	}
 	if _, err := remote.MemberRemove(ctx, other.ID); err != nil {
 		return fmt.Errorf("remove the former member at this address: %w", err)
@@ -110,10 +113,10 @@ func (m *member) makeRoom(ctx context.Context, remote *clientv3.Client, other *p
 	return nil
 }
 
-// enrolAgain starts over after an eviction. A learner holds nothing that the voters lack, but it may have been one of them by then.
-func (m *member) enrolAgain(ctx context.Context) error {
-	if m.engine != nil {
-		if err := m.engine.close(ctx); err != nil {
+// joinAgain starts over after an eviction. A learner holds nothing that the voters lack, but it may have been one of them by then.
+func (m *member) joinAgain(ctx context.Context) error {
+	if m.instance != nil {
+		if err := m.instance.close(ctx); err != nil {
 			return err
 		}
 	}
@@ -121,10 +124,10 @@ func (m *member) enrolAgain(ctx context.Context) error {
 	if err := os.Rename(m.dir.Etcd(), old); err != nil {
 		return err
 	}
-	m.log.Warn("The cluster gave up on this server's last attempt to join; trying anew", "kept", old)
+	m.log.Warn("This server was evicted from etcd during its last attempt to join; joining again", "kept", old)
 	peers := m.state.Peers
-	m.engine, m.state = nil, state{}
-	if err := errors.Join(atomicfile.SyncDir(m.dir.DB()), m.enrol(ctx, peers)); err != nil {
+	m.instance, m.state = nil, state{}
+	if err := errors.Join(atomicfile.SyncDir(m.dir.DB()), m.join(ctx, peers)); err != nil {
 		return err
 	}
 	return m.run(ctx)
@@ -132,8 +135,8 @@ func (m *member) enrolAgain(ctx context.Context) error {
 
 // promote asks for a vote. The leader grants it once this member has caught up.
 func (m *member) promote(ctx context.Context) error {
-	server := m.engine.Server
-	err := retry(ctx, m.log, "Waiting to catch up with the etcd leader", func(ctx context.Context) error {
+	server := m.instance.Server
+	err := waitFor(ctx, m.log, "Waiting to catch up with the etcd leader", func(ctx context.Context) error {
 		if !server.IsLearner() {
 			return nil
 		}
@@ -155,7 +158,7 @@ func (m *member) promote(ctx context.Context) error {
 
 func (m *member) voterEndpoints() []string {
 	var endpoints []string
-	for _, voter := range m.engine.Server.Cluster().Members() {
+	for _, voter := range m.instance.Server.Cluster().Members() {
 		if !voter.IsLearner {
 			endpoints = append(endpoints, voter.ClientURLs...)
 		}

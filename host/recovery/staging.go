@@ -15,24 +15,24 @@ import (
 	"github.com/postern-project/postern/host/datastore"
 )
 
-// The stage is where new data waits. Until its decision is on disk, the live data
-// is untouched and the stage is rubbish. From then on the swap only goes forward,
+// staging is the directory where new data is built. Until its commitRecord is on disk,
+// the live data is untouched and the directory can be deleted. From then on the swap only goes forward,
 // and each step of it can be repeated.
-type stage struct {
+type staging struct {
 	dir datadir.Dir
 	log *slog.Logger
 }
 
-type decision struct {
+type commitRecord struct {
 	// Stamp names the directories that keep the former data and keys.
 	Stamp int64 `json:"stamp"`
 }
 
-func (s stage) root() string          { return filepath.Join(s.dir.DB(), "reset") }
-func (s stage) etcd() string          { return filepath.Join(s.root(), "etcd") }
-func (s stage) scratch() string       { return filepath.Join(s.root(), "scratch") }
-func (s stage) decisionFile() string  { return filepath.Join(s.root(), "decision.json") }
-func (s stage) identity() datadir.Dir { return datadir.Dir(filepath.Join(s.root(), "identity")) }
+func (s staging) root() string          { return filepath.Join(s.dir.DB(), "reset") }
+func (s staging) etcd() string          { return filepath.Join(s.root(), "etcd") }
+func (s staging) scratch() string       { return filepath.Join(s.root(), "scratch") }
+func (s staging) commitFile() string    { return filepath.Join(s.root(), "decision.json") }
+func (s staging) identity() datadir.Dir { return datadir.Dir(filepath.Join(s.root(), "identity")) }
 
 func exists(path string) (bool, error) {
 	_, err := os.Lstat(path)
@@ -42,28 +42,28 @@ func exists(path string) (bool, error) {
 	return err == nil, err
 }
 
-func (s stage) discard() error {
+func (s staging) discard() error {
 	if present, err := exists(s.root()); !present {
 		return err
 	}
-	// The decision must not outlive any part of what it refers to.
-	if err := errors.Join(os.RemoveAll(s.decisionFile()), atomicfile.SyncDir(s.root())); err != nil {
+	// The record must not outlive any part of what it refers to.
+	if err := errors.Join(os.RemoveAll(s.commitFile()), atomicfile.SyncDir(s.root())); err != nil {
 		return err
 	}
 	return os.RemoveAll(s.root())
 }
 
 // resume finishes or forgets a reset that was cut short.
-func (s stage) resume() error {
+func (s staging) resume() error {
 	if present, err := exists(s.root()); !present {
 		return err
 	}
-	text, err := os.ReadFile(s.decisionFile())
+	text, err := os.ReadFile(s.commitFile())
 	if errors.Is(err, fs.ErrNotExist) {
 		s.log.Warn("Removing what an interrupted cluster reset left behind", "directory", s.root())
 		return s.discard()
 	}
-	var d decision
+	var d commitRecord
 	if err == nil {
 		err = json.Unmarshal(text, &d)
 	}
@@ -74,15 +74,13 @@ func (s stage) resume() error {
 	return s.swap(d)
 }
 
-func (s stage) commit() error {
+func (s staging) commit() error {
 	_, stamp := datastore.OldDir(s.dir)
-	d := decision{Stamp: stamp}
-	text, err := json.Marshal(d)
+	d := commitRecord{Stamp: stamp}
+	text, _ := json.Marshal(d) // one number always encodes
+	err := s.sync()
 	if err == nil {
-		err = s.sync()
-	}
-	if err == nil {
-		err = atomicfile.Write(s.decisionFile(), text, 0o600)
+		err = atomicfile.Write(s.commitFile(), text, 0o600)
 	}
 	if err != nil {
 		return errors.Join(fmt.Errorf("%w; the server's data is unchanged", err), s.discard())
@@ -91,8 +89,8 @@ func (s stage) commit() error {
 	return s.swap(d)
 }
 
-// sync makes the stage, and the way to it, outlast a power cut.
-func (s stage) sync() error {
+// sync makes the directory, and its parents, outlast a power cut.
+func (s staging) sync() error {
 	err := filepath.WalkDir(s.root(), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -102,7 +100,7 @@ func (s stage) sync() error {
 	return errors.Join(err, atomicfile.SyncDir(s.dir.DB()), atomicfile.SyncDir(s.dir.Server()), atomicfile.SyncDir(string(s.dir)))
 }
 
-func (s stage) swap(d decision) error {
+func (s staging) swap(d commitRecord) error {
 	old := datastore.OldDirAt(s.dir, d.Stamp)
 	staged, stagedErr := exists(s.etcd())
 	live, liveErr := exists(s.dir.Etcd())
@@ -138,7 +136,7 @@ func (s stage) swap(d decision) error {
 	return nil
 }
 
-func (s stage) installIdentity(d decision) error {
+func (s staging) installIdentity(d commitRecord) error {
 	identity, err := bootstrap.Read(s.identity())
 	if err != nil {
 		return err
@@ -146,6 +144,6 @@ func (s stage) installIdentity(d decision) error {
 	return identity.Write(s.dir, d.Stamp)
 }
 
-func (s stage) unfinished(cause error) error {
+func (s staging) unfinished(cause error) error {
 	return fmt.Errorf("the cluster reset in %s is not finished: %w; remove the cause and start the server again, which finishes it", s.root(), cause)
 }
