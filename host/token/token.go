@@ -25,6 +25,8 @@ const (
 	prefix = "K10"
 	// MaxLength bounds a token, in bytes.
 	MaxLength = 4096
+	// StrongPassword is the length from which a random password is beyond guessing.
+	StrongPassword = 20
 )
 
 // Token is a parsed join token.

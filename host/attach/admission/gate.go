@@ -24,7 +24,6 @@ import (
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/routes"
-	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -49,7 +48,6 @@ type Gate struct {
 	agentCA  *certfile.Pool // nil without agent-ca-file
 	accounts *accounts.Verifier
 	tokens   *join.TokenGate
-	password string // of the agent token
 	index    *routes.Index
 	synced   atomic.Bool // index has seen the whole cluster
 	sessions Sessions
@@ -57,15 +55,15 @@ type Gate struct {
 	// Strangers must not be able to flood the log.
 	complaints *rate.Limiter
 
-	mu        sync.RWMutex
-	standings map[string]*standing // by node
+	mu       sync.RWMutex
+	admitted map[string]*admission // by node
 }
 
 // NewGate returns a Gate that must be given its Sessions before use.
 func NewGate(cfg *config.Config, r *roots.Roots, verifier *accounts.Verifier, index *routes.Index, log *slog.Logger) (g *Gate, err error) {
 	g = &Gate{
-		accounts: verifier, tokens: join.NewTokenGate(r.Secrets, nil, log), password: r.Secrets.Agent, index: index, log: log,
-		complaints: rate.NewLimiter(1, 20), standings: map[string]*standing{},
+		accounts: verifier, tokens: join.NewTokenGate(r.Secrets, nil, log), index: index, log: log,
+		complaints: rate.NewLimiter(1, 20), admitted: map[string]*admission{},
 	}
 	if cfg.AgentCAFile != "" {
 		g.agentCA, err = certfile.OpenPool("agent-ca-file", cfg.AgentCAFile, log)
@@ -79,14 +77,14 @@ func (g *Gate) Guard(sessions Sessions) { g.sessions = sessions }
 // Node is a tunnel.Authenticator.
 func (g *Gate) Node(r *http.Request) (string, error) {
 	claim, err := attach.ReadClaim(r.Header)
-	var s standing
+	var s admission
 	if err == nil {
 		s, err = g.prove(r, claim.Node)
 	}
 	if err == nil {
 		s.allow = claim.Allow
 		// A bulk connection may be an older agent's, and says nothing new.
-		err = g.seat(claim.Node, s, websocket.IsWebSocketUpgrade(r))
+		err = g.admit(claim.Node, s, websocket.IsWebSocketUpgrade(r))
 	}
 	if err != nil {
 		if g.complaints.Allow() {
@@ -97,7 +95,7 @@ func (g *Gate) Node(r *http.Request) (string, error) {
 	return claim.Node, nil
 }
 
-func (g *Gate) prove(r *http.Request, node string) (s standing, err error) {
+func (g *Gate) prove(r *http.Request, node string) (s admission, err error) {
 	authorization := r.Header.Get("Authorization")
 	bearer, isBearer := strings.CutPrefix(authorization, "Bearer ")
 	var proved string
@@ -110,7 +108,7 @@ func (g *Gate) prove(r *http.Request, node string) (s standing, err error) {
 		s.holder, err = g.holder(r.Context(), bearer)
 		proved = s.holder.Node
 	default:
-		return standing{proof: byJoinToken}, g.checkJoinToken(r)
+		return admission{proof: byJoinToken}, g.tokens.Check(r)
 	}
 	if err == nil && proved != node {
 		err = fmt.Errorf("the %s is bound to node %.253s, so it cannot open a session as %s; set node-name to the node that the agent runs on", s.proof, proved, node)
@@ -156,19 +154,10 @@ func (g *Gate) gone(h accounts.Holder) bool {
 	return pod == nil || pod.UID != h.Pod.UID
 }
 
-// checkJoinToken lets a strong token past the limit on guesses. Behind a balancer
-// all agents may share one address, and a few with a wrong token would shut the rest out.
-func (g *Gate) checkJoinToken(r *http.Request) error {
-	if _, password, _ := r.BasicAuth(); len(g.password) >= roots.StrongPassword && token.Equal(password, g.password) {
-		return nil
-	}
-	return g.tokens.Check(r)
-}
-
 func (g *Gate) report(context.Context) []health.Item {
 	count := map[proof]int{}
 	g.mu.RLock()
-	for node, s := range g.standings {
+	for node, s := range g.admitted {
 		if g.connected(node) {
 			count[s.proof]++
 		}

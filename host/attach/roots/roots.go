@@ -25,7 +25,7 @@ import (
 )
 
 // StrongPassword is the length from which a random password is beyond guessing.
-const StrongPassword = 20
+const StrongPassword = token.StrongPassword
 
 // Module provides the *Roots, and the supervisor's *Serving certificate and Options.
 var Module = fx.Module("roots", fx.Provide(Load, NewServing, supervisorOptions, servingCheck))
@@ -41,7 +41,7 @@ type Roots struct {
 
 // Derive computes the Roots of a server token's password. Every constant in it is for ever: agents pin the result.
 func Derive(password string) (*Roots, error) {
-	// Anyone can see the CA and try guesses against it, so each guess is made dear.
+	// Anyone can see the CA and try guesses against it, so each guess is made costly.
 	master := argon2.IDKey([]byte(password), []byte("postern attached roots 1"), 4, 32<<10, 1, sha256.Size)
 	seed := func(purpose string) [sha256.Size]byte {
 		mac := hmac.New(sha256.New, master)

@@ -1,4 +1,5 @@
-package join
+// Package client is a node's side of joining.
+package client
 
 import (
 	"bufio"
@@ -15,6 +16,7 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
@@ -56,7 +58,7 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 		// The check is below: it is for ServerName, while SNI keeps the host that a load balancer may route on.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
-			if _, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: ServerName}); err != nil {
+			if _, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: wire.ServerName}); err != nil {
 				return fmt.Errorf("%w: %w", ErrUntrusted, err)
 			}
 			return nil
@@ -68,8 +70,8 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 	return config
 }
 
-// NewClient returns a Client that proves itself with a node's certificate.
-func NewClient(address string, ca []byte, certificate *tls.Certificate) *Client {
+// New returns a Client that proves itself with a node's certificate.
+func New(address string, ca []byte, certificate *tls.Certificate) *Client {
 	transport := supervisor.Transport(TLSConfig(ca, certificate))
 	// Calls are rare, and an idle connection for each node would cost the server memory.
 	transport.DisableKeepAlives = true
@@ -88,7 +90,7 @@ func Learn(ctx context.Context, serverURL string, t token.Token) (*Client, error
 	if err != nil {
 		return nil, fmt.Errorf("join %s: %w", address, err)
 	}
-	client := NewClient(address, ca, nil)
+	client := New(address, ca, nil)
 	client.password = t.Password
 	return client, nil
 }
@@ -104,41 +106,41 @@ func fetchCA(ctx context.Context, address string, t token.Token) ([]byte, error)
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	state := conn.ConnectionState()
-	binding, err := state.ExportKeyingMaterial(bindingLabel, nil, bindingSize)
+	binding, err := wire.Binding(&state)
 	if err != nil {
 		return nil, err
 	}
 	header := http.Header{}
 	if t.CAHash == "" {
-		header.Set(proofHeader, proof(hash(t.Password), "node", binding, nil))
+		header.Set(wire.ProofHeader, wire.Proof(wire.Hash(t.Password), "node", binding, nil))
 	}
 	ca, vouched, err := requestCA(conn, address, header)
 	switch {
 	case err != nil:
 		return nil, err
 	case t.CAHash != "" && token.HashCA(ca) != t.CAHash:
-		return nil, refuse(http.StatusForbidden, "the server's CA hash is %s, but the token pins %s; the token is for another cluster, or something else answers at this address", token.HashCA(ca), t.CAHash)
-	case t.CAHash == "" && !token.Equal(vouched, proof(hash(t.Password), "server", binding, ca)):
-		return nil, refuse(http.StatusForbidden, "what answers at this address does not know the token; check server, and that no proxy on the way opens TLS")
+		return nil, wire.Refuse(http.StatusForbidden, "the server's CA hash is %s, but the token pins %s; the token is for another cluster, or something else answers at this address", token.HashCA(ca), t.CAHash)
+	case t.CAHash == "" && !token.Equal(vouched, wire.Proof(wire.Hash(t.Password), "server", binding, ca)):
+		return nil, wire.Refuse(http.StatusForbidden, "what answers at this address does not know the token; check server, and that no proxy on the way opens TLS")
 	}
 	return ca, nil
 }
 
 func requestCA(conn net.Conn, address string, header http.Header) (ca []byte, vouched string, err error) {
-	request := &http.Request{Method: http.MethodGet, URL: &url.URL{Host: address, Path: CAPath}, Header: header, Close: true}
+	request := &http.Request{Method: http.MethodGet, URL: &url.URL{Host: address, Path: wire.CAPath}, Header: header, Close: true}
 	if err := request.Write(conn); err != nil {
 		return nil, "", err
 	}
-	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxBody)), request)
+	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, wire.MaxBody)), request)
 	if err != nil {
 		return nil, "", err
 	}
 	defer response.Body.Close()
-	if err := Check(response); err != nil {
+	if err := wire.Check(response); err != nil {
 		return nil, "", err
 	}
 	ca, err = io.ReadAll(response.Body)
-	return ca, response.Header.Get(proofHeader), err
+	return ca, response.Header.Get(wire.ProofHeader), err
 }
 
 // Do sends a request. An answer other than 2xx comes back as a *Refusal.
@@ -154,31 +156,31 @@ func (c *Client) Do(ctx context.Context, method, path string, body io.Reader) (*
 	if err != nil {
 		return nil, err
 	}
-	if err := Check(response); err != nil {
+	if err := wire.Check(response); err != nil {
 		return nil, err
 	}
 	return response, nil
 }
 
 // Join asks for the node's certificates.
-func (c *Client) Join(ctx context.Context, request Request) (Grant, error) {
+func (c *Client) Join(ctx context.Context, request wire.Request) (wire.Grant, error) {
 	body, err := json.Marshal(request)
 	if err != nil {
-		return Grant{}, err
+		return wire.Grant{}, err
 	}
-	grant, err := call[Grant](ctx, c, http.MethodPost, JoinPath, body)
+	grant, err := call[wire.Grant](ctx, c, http.MethodPost, wire.JoinPath, body)
 	if err != nil {
-		return Grant{}, fmt.Errorf("join %s: %w", c.Address, err)
+		return wire.Grant{}, fmt.Errorf("join %s: %w", c.Address, err)
 	}
 	return grant, nil
 }
 
 // Servers lists the live servers.
-func (c *Client) Servers(ctx context.Context) ([]Server, error) {
-	return call[[]Server](ctx, c, http.MethodGet, ServersPath, nil)
+func (c *Client) Servers(ctx context.Context) ([]wire.Server, error) {
+	return call[[]wire.Server](ctx, c, http.MethodGet, wire.ServersPath, nil)
 }
 
-func call[T Grant | []Server](ctx context.Context, c *Client, method, path string, body []byte) (answer T, err error) {
+func call[T wire.Grant | []wire.Server](ctx context.Context, c *Client, method, path string, body []byte) (answer T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	response, err := c.Do(ctx, method, path, bytes.NewReader(body))
@@ -186,6 +188,6 @@ func call[T Grant | []Server](ctx context.Context, c *Client, method, path strin
 		return answer, err
 	}
 	defer response.Body.Close()
-	err = json.NewDecoder(io.LimitReader(response.Body, maxBody)).Decode(&answer)
+	err = json.NewDecoder(io.LimitReader(response.Body, wire.MaxBody)).Decode(&answer)
 	return answer, err
 }

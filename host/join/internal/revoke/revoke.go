@@ -1,4 +1,5 @@
-package join
+// Package revoke ends a node's membership when its Node is deleted.
+package revoke
 
 import (
 	"context"
@@ -9,21 +10,29 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/join/internal/admit"
+	"github.com/postern-project/postern/host/mirror"
+	"github.com/postern-project/postern/host/tunnel"
 )
 
 // revoker drops a node's record when its Node is deleted. It ties each record
 // to a Node's UID, so it also sees a deletion that happened while no server ran.
 // It runs on every server, so that revocation never waits for an election.
 type revoker struct {
-	registry *Registry
-	log      *slog.Logger
+	records *mirror.Map[admit.Record]
+	log     *slog.Logger
+}
+
+// NewController returns the revoker.
+func NewController(r *admit.Registry, log *slog.Logger) controllers.Out {
+	return controllers.Out{Controller: revoker{admit.Records(r), log}}
 }
 
 func (revoker) Name() string { return "node-revoker" }
 
 func (v revoker) Register(r *controllers.Registry) error {
 	queue := controllers.NewQueue("check that a joined node still has its Node", v.log)
-	v.registry.OnChange(queue.Add)
+	v.records.OnChange(queue.Add)
 	add := func(node *corev1.Node) { queue.Add(node.Name) }
 	if err := r.Nodes(controllers.Handler[*corev1.Node]{Set: add, Delete: add}); err != nil {
 		return err
@@ -34,7 +43,7 @@ func (v revoker) Register(r *controllers.Registry) error {
 }
 
 func (v revoker) reconcile(ctx context.Context, r *controllers.Registry, name string) error {
-	entry := v.registry.records.Cached(name)
+	entry := v.records.Cached(name)
 	bound := entry.Value.NodeUID
 	cached, err := r.NodeLister().Get(name)
 	if seen := err == nil; !entry.Exists() || (seen && cached.UID == bound) || (!seen && bound == "") {
@@ -48,13 +57,27 @@ func (v revoker) reconcile(ctx context.Context, r *controllers.Registry, name st
 		return err
 	case bound == "" && !gone:
 		entry.Value.NodeUID = node.UID
-		return v.registry.records.Swap(ctx, name, entry.Revision, entry.Value)
+		return v.records.Swap(ctx, name, entry.Revision, entry.Value)
 	case bound == "" || (!gone && node.UID == bound):
 		return nil
 	}
-	if err := v.registry.records.Delete(ctx, name, entry.Revision); err != nil {
+	if err := v.records.Delete(ctx, name, entry.Revision); err != nil {
 		return err
 	}
 	v.log.Info("Node was deleted; it must join by token again", "node", name)
 	return nil
+}
+
+// EvictDropped ends a node's sessions when the record that they rest on is dropped or replaced.
+func EvictDropped(r *admit.Registry, agents *tunnel.Server) {
+	ids := map[string]string{} // OnChange calls one at a time
+	r.OnChange(func(name string) {
+		was, now := ids[name], admit.Records(r).Cached(name).Value.ID
+		if ids[name] = now; now == "" {
+			delete(ids, name)
+		}
+		if was != "" && was != now {
+			agents.Evict(name, "its Node was deleted")
+		}
+	})
 }

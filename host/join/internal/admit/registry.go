@@ -1,4 +1,4 @@
-package join
+package admit
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
@@ -17,9 +18,9 @@ import (
 // MaxNodes bounds the records that tokens can put in the datastore.
 const MaxNodes = 10000
 
-// record is what the cluster knows of a node that has joined. It lies in etcd
+// Record is what the cluster knows of a node that has joined. It lies in etcd
 // beside the API server's keys, where no admission webhook can block it.
-type record struct {
+type Record struct {
 	// ID is in the node's certificates, so they end with the record.
 	ID           string               `json:"id"`
 	PasswordHash string               `json:"passwordHash"`
@@ -30,12 +31,15 @@ type record struct {
 }
 
 // Registry holds the nodes that have joined.
-type Registry struct{ records *mirror.Map[record] }
+type Registry struct{ records *mirror.Map[Record] }
 
 // NewRegistry returns a Registry on the datastore's client.
 func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
-	return &Registry{mirror.New[record](client, "/postern/nodes/", log)}
+	return &Registry{mirror.New[Record](client, "/postern/nodes/", log)}
 }
+
+// Records gives the rest of package join the records themselves.
+func Records(r *Registry) *mirror.Map[Record] { return r.records }
 
 // Description returns what the node last said of itself, and whether it has joined.
 func (r *Registry) Description(name string) (nodeinfo.Description, bool) {
@@ -60,7 +64,7 @@ func (r *Registry) holds(ctx context.Context, name, id string) (bool, error) {
 }
 
 // admit stores the node's record, and returns the ID for its certificates.
-func (r *Registry) admit(ctx context.Context, request Request, by credential) (string, error) {
+func (r *Registry) admit(ctx context.Context, request wire.Request, by credential) (string, error) {
 	name := request.Node.Name
 	for {
 		old, err := r.records.Fetch(ctx, name)
@@ -68,9 +72,9 @@ func (r *Registry) admit(ctx context.Context, request Request, by credential) (s
 			return "", err
 		}
 		if !old.Exists() && r.records.Len() >= MaxNodes {
-			return "", refuse(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
+			return "", wire.Refuse(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
 		}
-		next, err := successor(old, request, by)
+		next, err := nextRecord(old, request, by)
 		if err != nil {
 			return "", err
 		}
@@ -83,22 +87,22 @@ func (r *Registry) admit(ctx context.Context, request Request, by credential) (s
 	}
 }
 
-// successor decides whether a request may have the name, and what its record becomes.
-func successor(old mirror.Entry[record], request Request, by credential) (record, error) {
+// nextRecord decides whether a request may have the name, and what its record becomes.
+func nextRecord(old mirror.Entry[Record], request wire.Request, by credential) (Record, error) {
 	name, next := request.Node.Name, old.Value
 	asServer := request.Server && by.serverToken
 	switch {
 	case by.nodeID != "":
 		if next.ID != by.nodeID {
-			return record{}, refuse(http.StatusUnauthorized, "the certificate is not that of node %s, which must join by token", name)
+			return Record{}, wire.Refuse(http.StatusUnauthorized, "the certificate is not that of node %s, which must join by token", name)
 		}
 		asServer = request.Server && next.Server
-	case old.Exists() && token.Equal(hash(request.Password), next.PasswordHash):
+	case old.Exists() && token.Equal(wire.Hash(request.Password), next.PasswordHash):
 	// A server that was rebuilt from a snapshot has lost its password, and its token holds every key anyway.
 	case !old.Exists() || (asServer && next.Server):
-		next.ID, next.PasswordHash = token.NewPassword(), hash(request.Password)
+		next.ID, next.PasswordHash = token.NewPassword(), wire.Hash(request.Password)
 	default:
-		return record{}, refuse(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: kubectl delete node %[1]s", name)
+		return Record{}, wire.Refuse(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: kubectl delete node %[1]s", name)
 	}
 	next.Node, next.Server = request.Node, asServer
 	return next, nil

@@ -1,13 +1,10 @@
-// Package join admits nodes to a cluster, and says who a request comes from.
-//
-// A node first learns the server's certificate authority, which its token
-// vouches for. It then trades the token for certificates, and from there on
-// needs only those, until its Node is deleted.
-package join
+// Package wire is what nodes and servers say to each other about joining.
+package wire
 
 import (
 	"crypto/hmac"
 	"crypto/sha256"
+	"crypto/tls"
 	"encoding/hex"
 	"net/netip"
 	"strings"
@@ -28,9 +25,10 @@ const (
 const ServerName = "supervisor.postern.invalid"
 
 const (
-	proofHeader = "Postern-Proof"
-	// maxBody bounds a request and its answer, in bytes.
-	maxBody = 256 << 10
+	// ProofHeader carries a Proof.
+	ProofHeader = "Postern-Proof"
+	// MaxBody bounds a request and its answer, in bytes.
+	MaxBody = 256 << 10
 )
 
 // Purpose names one of a node's certificates.
@@ -99,16 +97,16 @@ type Servers interface {
 	Live() []Server
 }
 
-// hash is how a password is stored and compared. Stored passwords are random,
+// Hash is how a password is stored and compared. Stored passwords are random,
 // so a slow hash would add nothing.
-func hash(password string) string {
+func Hash(password string) string {
 	sum := sha256.Sum256([]byte(password))
 	return hex.EncodeToString(sum[:])
 }
 
-// proof shows that one side of a TLS connection knows a password, without giving
+// Proof shows that one side of a TLS connection knows a password, without giving
 // it away. It is worth nothing on another connection, so it cannot be relayed.
-func proof(passwordHash, side string, binding, content []byte) string {
+func Proof(passwordHash, side string, binding, content []byte) string {
 	mac := hmac.New(sha256.New, []byte(passwordHash))
 	mac.Write([]byte(side))
 	mac.Write(binding)
@@ -116,8 +114,7 @@ func proof(passwordHash, side string, binding, content []byte) string {
 	return hex.EncodeToString(mac.Sum(nil))
 }
 
-// The label and size of the keying material that binds a proof to its connection.
-const (
-	bindingLabel = "EXPORTER-postern-join"
-	bindingSize  = 32
-)
+// Binding returns what ties a Proof to its connection.
+func Binding(state *tls.ConnectionState) ([]byte, error) {
+	return state.ExportKeyingMaterial("EXPORTER-postern-join", nil, 32)
+}

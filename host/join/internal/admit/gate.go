@@ -1,32 +1,33 @@
-package join
+package admit
 
 import (
 	"crypto/x509"
 	"log/slog"
 	"net/http"
 
+	"github.com/postern-project/postern/host/join/internal/tokens"
+	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
 
 // credential is what a request has proved.
 type credential struct {
-	serverToken  bool
-	passwordHash string // of the token; empty for a certificate
-	nodeID       string // of the certificate; empty for a token
+	serverToken bool
+	nodeID      string // of the certificate; empty for a token
 }
 
 // Gate says who a request to the supervisor comes from.
 type Gate struct {
-	*TokenGate
+	*tokens.TokenGate
 
 	agentCA  *pki.CA
 	registry *Registry
 }
 
 // NewGate returns a Gate that takes the cluster's certificates and tokens.
-func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Registry, tokens *Tokens, log *slog.Logger) *Gate {
-	return &Gate{TokenGate: NewTokenGate(secrets, tokens, log), agentCA: authorities.Agent, registry: registry}
+func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Registry, expiring *tokens.Tokens, log *slog.Logger) *Gate {
+	return &Gate{TokenGate: tokens.NewTokenGate(secrets, expiring, log), agentCA: authorities.Agent, registry: registry}
 }
 
 // Node returns the name of the node whose certificate the request came with.
@@ -40,31 +41,31 @@ func (g *Gate) Node(r *http.Request) (string, error) {
 
 func (g *Gate) certificate(r *http.Request) (*x509.Certificate, error) {
 	if r.TLS == nil || len(r.TLS.PeerCertificates) == 0 {
-		return nil, refuse(http.StatusUnauthorized, "the request has no node certificate; a node gets one when it joins with a token")
+		return nil, wire.Refuse(http.StatusUnauthorized, "the request has no node certificate; a node gets one when it joins with a token")
 	}
 	cert := r.TLS.PeerCertificates[0]
 	if err := g.agentCA.Verify(cert, x509.ExtKeyUsageClientAuth); err != nil {
-		return nil, refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)
+		return nil, wire.Refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)
 	}
 	held, err := g.registry.holds(r.Context(), cert.Subject.CommonName, cert.Subject.SerialNumber)
 	if err != nil {
-		return nil, asRefusal(err)
+		return nil, wire.AsRefusal(err)
 	}
 	if !held {
-		return nil, refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
+		return nil, wire.Refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
 	}
 	return cert, nil
 }
 
 // Servers passes on only the requests that carry the server token.
 func (g *Gate) Servers(next http.Handler) http.Handler {
-	return g.handle(func(w http.ResponseWriter, r *http.Request) error {
-		by, err := g.token(r)
+	return tokens.Handle(g.TokenGate, func(w http.ResponseWriter, r *http.Request) error {
+		by, err := tokens.Identify(g.TokenGate, r)
 		if err != nil {
 			return err
 		}
-		if !by.serverToken {
-			return refuse(http.StatusForbidden, "this is an agent token, which cannot join a server; use the one in server/token on a server")
+		if !by.Server {
+			return wire.Refuse(http.StatusForbidden, "this is an agent token, which cannot join a server; use the one in server/token on a server")
 		}
 		next.ServeHTTP(w, r)
 		return nil

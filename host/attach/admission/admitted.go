@@ -22,17 +22,17 @@ import (
 
 const (
 	sweepEvery = 5 * time.Second
-	// patientSweeps outlasts an agent's drain, and an index that lags.
-	patientSweeps = 3
+	// graceSweeps outlasts an agent's drain, and an index that lags.
+	graceSweeps = 3
 )
 
-// standing is how a node's newest session was admitted.
-type standing struct {
+// admission is how a node's newest session was admitted.
+type admission struct {
 	proof  proof
 	holder accounts.Holder // zero unless by account
 	allow  []config.AllowRule
-	// doubts counts the sweeps in a row that found no session, or no holder.
-	doubts int
+	// misses counts the sweeps in a row that found no session, or no holder.
+	misses int
 }
 
 func (g *Gate) connected(node string) bool {
@@ -40,23 +40,23 @@ func (g *Gate) connected(node string) bool {
 	return ok
 }
 
-// seat gives a node to a credential that is bound to it rather than to the join token.
-// A standing counts without a session, or the token could slip in while an agent reconnects.
-func (g *Gate) seat(node string, next standing, record bool) error {
+// admit gives a node to a credential that is bound to it rather than to the join token.
+// An admission counts without a session, or the token could slip in while an agent reconnects.
+func (g *Gate) admit(node string, next admission, record bool) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	old := g.standings[node]
+	old := g.admitted[node]
 	switch {
 	case old != nil && old.proof != byJoinToken && next.proof == byJoinToken:
 		return fmt.Errorf("node %s has an agent that proved it by %s, which the join token cannot displace; stop that one and wait 20 s, or set another node-name", node, old.proof)
 	case !record:
 		return nil
-	case old == nil && next.proof == byJoinToken && len(g.standings) >= join.MaxNodes:
+	case old == nil && next.proof == byJoinToken && len(g.admitted) >= join.MaxNodes:
 		return fmt.Errorf("this server is at its limit of %d nodes; %w", join.MaxNodes, tunnel.ErrTryLater)
 	case old != nil && old.proof == byJoinToken && next.proof != byJoinToken:
 		g.sessions.Evict(node, "another agent has proved the node by "+string(next.proof))
 	}
-	g.standings[node] = &next
+	g.admitted[node] = &next
 	return nil
 }
 
@@ -79,12 +79,12 @@ func (g *Gate) Register(r *controllers.Registry) error {
 func (g *Gate) sweep() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for node, s := range g.standings {
+	for node, s := range g.admitted {
 		connected := g.connected(node)
 		if connected && (s.proof != byAccount || !g.gone(s.holder)) {
-			s.doubts = 0
-		} else if s.doubts++; s.doubts > patientSweeps {
-			delete(g.standings, node)
+			s.misses = 0
+		} else if s.misses++; s.misses > graceSweeps {
+			delete(g.admitted, node)
 			if connected {
 				g.sessions.Evict(node, "the pod or Node that its token is bound to is gone")
 			}
@@ -98,7 +98,7 @@ func (g *Gate) Relays(selector string) (egress.Relays, error) {
 	return func(dest netip.AddrPort) (nodes []string) {
 		g.mu.RLock()
 		defer g.mu.RUnlock()
-		for name, s := range g.standings {
+		for name, s := range g.admitted {
 			if !slices.ContainsFunc(s.allow, func(rule config.AllowRule) bool { return rule.Allows(dest) }) {
 				continue
 			}

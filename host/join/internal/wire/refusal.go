@@ -1,4 +1,4 @@
-package join
+package wire
 
 import (
 	"errors"
@@ -26,7 +26,8 @@ func (r *Refusal) final() bool {
 	return r.Status < http.StatusInternalServerError && r.Status != http.StatusTooManyRequests
 }
 
-func refuse(status int, format string, args ...any) error {
+// Refuse returns a *Refusal.
+func Refuse(status int, format string, args ...any) error {
 	return &Refusal{Status: status, Message: fmt.Sprintf(format, args...)}
 }
 
@@ -36,8 +37,8 @@ func Final(err error) bool {
 	return errors.As(err, &refusal) && refusal.final()
 }
 
-// asRefusal takes any other error for a fault of the datastore, which may pass.
-func asRefusal(err error) *Refusal {
+// AsRefusal takes any other error for a fault of the datastore, which may pass.
+func AsRefusal(err error) *Refusal {
 	var refusal *Refusal
 	if errors.As(err, &refusal) {
 		return refusal

@@ -1,4 +1,5 @@
-package join
+// Package tokens stores expiring join tokens, and checks every kind.
+package tokens
 
 import (
 	"cmp"
@@ -12,6 +13,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -84,7 +86,7 @@ func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error)
 		info.Expires = now.Add(order.TTL)
 	}
 	password := info.ID + "." + token.NewPassword()
-	if err := t.stored.Swap(ctx, info.ID, 0, storedToken{info, hash(password)}); err != nil {
+	if err := t.stored.Swap(ctx, info.ID, 0, storedToken{info, wire.Hash(password)}); err != nil {
 		return NewToken{}, fmt.Errorf("store the token: %w", err)
 	}
 	return NewToken{info, token.Full(t.caPEM, token.AgentUser, password).Text()}, nil

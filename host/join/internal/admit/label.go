@@ -1,4 +1,4 @@
-package join
+package admit
 
 import (
 	"context"
@@ -22,6 +22,11 @@ type labeller struct {
 	registry *Registry
 	live     *config.Live
 	log      *slog.Logger
+}
+
+// NewLabeller returns the controller of the egress label.
+func NewLabeller(r *Registry, live *config.Live, log *slog.Logger) controllers.Out {
+	return controllers.Out{Controller: labeller{r, live, log}}
 }
 
 func (labeller) Name() string { return "egress-label" }

@@ -37,7 +37,7 @@ func newGate(t *testing.T, password string) (*Gate, sessions) {
 func TestABoundCredentialOutranksTheJoinToken(t *testing.T) {
 	g, live := newGate(t, "")
 	open := func(by proof) error {
-		err := g.seat("edge", standing{proof: by}, true)
+		err := g.admit("edge", admission{proof: by}, true)
 		if err == nil && by == byCertificate && live["edge"] {
 			t.Error("the join token's session was left open")
 		}
@@ -55,7 +55,7 @@ func TestABoundCredentialOutranksTheJoinToken(t *testing.T) {
 	if delete(live, "edge"); open(byJoinToken) == nil {
 		t.Error("the join token slipped in while the agent reconnected")
 	}
-	for range patientSweeps + 1 {
+	for range graceSweeps + 1 {
 		g.sweep()
 	}
 	if open(byJoinToken) != nil {
@@ -68,15 +68,15 @@ func TestSessionsEndWithTheirTokensObject(t *testing.T) {
 	g.index.SetNode(&routes.Node{Name: "kept", UID: "1"})
 	g.index.SetNode(&routes.Node{Name: "rebuilt", UID: "new"})
 	for _, h := range []accounts.Holder{{Node: "kept", NodeUID: "1"}, {Node: "rebuilt", NodeUID: "old"}, {Node: "podless", Pod: accounts.Pod{Name: "agent"}}} {
-		live[h.Node] = g.seat(h.Node, standing{proof: byAccount, holder: h}, true) == nil
+		live[h.Node] = g.admit(h.Node, admission{proof: byAccount, holder: h}, true) == nil
 	}
-	for range patientSweeps {
+	for range graceSweeps {
 		g.sweep()
 	}
 	if len(live) != 3 {
 		t.Fatalf("a drain was cut short: %v", live)
 	}
-	if g.sweep(); len(live) != 1 || !live["kept"] || len(g.standings) != 1 {
+	if g.sweep(); len(live) != 1 || !live["kept"] || len(g.admitted) != 1 {
 		t.Errorf("left: %v", live)
 	}
 }
@@ -114,7 +114,7 @@ func TestRelaysCoverTheAddressAndMatchTheSelector(t *testing.T) {
 	g, _ := newGate(t, "")
 	for name, rule := range map[string]string{"fit": "10.0.0.0/8", "port": "10.0.0.0/8:22", "unlabelled": "10.0.0.0/8", "nodeless": "10.0.0.0/8"} {
 		allow, _ := config.ParseAllowRule(rule)
-		_ = g.seat(name, standing{allow: []config.AllowRule{allow}}, true)
+		_ = g.admit(name, admission{allow: []config.AllowRule{allow}}, true)
 	}
 	relay := sdk.NewLabels(map[string]string{"relay": "true"})
 	for _, node := range []*routes.Node{{Name: "fit", Labels: relay}, {Name: "port", Labels: relay}, {Name: "unlabelled"}} {

@@ -1,0 +1,144 @@
+package tokens
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/supervisor"
+	"github.com/postern-project/postern/host/token"
+)
+
+var errWrongToken = wire.Refuse(http.StatusUnauthorized, "the token is wrong; copy it from server/agent-token (to join a server: server/token) in a server's data directory")
+
+// A Bearer has proved a token.
+type Bearer struct {
+	// Server is set for the server token.
+	Server       bool
+	passwordHash string
+}
+
+// TokenGate checks join tokens, and slows down those who guess.
+type TokenGate struct {
+	secrets token.Secrets
+	tokens  *Tokens // nil on a server with no datastore
+	log     *slog.Logger
+	guesses guesses
+	// Strangers must not be able to flood the log.
+	complaints *rate.Limiter
+}
+
+// NewTokenGate returns a TokenGate that takes the two secrets, and the expiring tokens unless they are nil.
+func NewTokenGate(secrets token.Secrets, tokens *Tokens, log *slog.Logger) *TokenGate {
+	return &TokenGate{secrets: secrets, tokens: tokens, log: log, complaints: rate.NewLimiter(1, 20)}
+}
+
+// Check returns nil if the request's basic auth holds a token that joins agents.
+func (g *TokenGate) Check(r *http.Request) error {
+	_, err := Identify(g, r)
+	return err
+}
+
+// CARoute is where Learn fetches ca.
+func (g *TokenGate) CARoute(ca []byte) supervisor.Route {
+	return supervisor.Route{Pattern: "GET " + wire.CAPath, Handler: Handle(g, func(w http.ResponseWriter, r *http.Request) error {
+		return g.serveCA(w, r, ca)
+	})}
+}
+
+// serveCA gives anyone the public CA certificate, and vouches for it to those who
+// prove a token first. Vouching to strangers would let them guess tokens offline.
+func (g *TokenGate) serveCA(w http.ResponseWriter, r *http.Request, ca []byte) error {
+	if given := r.Header.Get(wire.ProofHeader); given != "" {
+		binding, err := wire.Binding(r.TLS)
+		if err != nil {
+			return wire.Refuse(http.StatusBadRequest, "a short token needs TLS 1.3: %v", err)
+		}
+		by, err := g.match(r, func(known string) bool { return token.Equal(given, wire.Proof(known, "node", binding, nil)) })
+		if err != nil {
+			return err
+		}
+		w.Header().Set(wire.ProofHeader, wire.Proof(by.passwordHash, "server", binding, ca))
+	}
+	w.Header().Set("Content-Type", "application/x-pem-file")
+	_, _ = w.Write(ca)
+	return nil
+}
+
+// Identify checks the token in the request's basic auth.
+func Identify(g *TokenGate, r *http.Request) (Bearer, error) {
+	_, password, _ := r.BasicAuth()
+	if password == "" {
+		return Bearer{}, wire.Refuse(http.StatusUnauthorized, "the request has no token; set token or token-file")
+	}
+	given := wire.Hash(password)
+	return g.match(r, func(known string) bool { return token.Equal(given, known) })
+}
+
+// match finds the token whose hash fits.
+func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) (Bearer, error) {
+	// A strong token passes the limit on guesses: many nodes may share an address, and a few wrong ones would shut the rest out.
+	if by, ok := g.secret(fits, token.StrongPassword); ok {
+		return by, nil
+	}
+	settle, allowed := g.guesses.begin(r.Context(), r.RemoteAddr)
+	if !allowed {
+		return Bearer{}, wire.Refuse(http.StatusTooManyRequests, "too many wrong tokens came from this address; try again in a few seconds")
+	}
+	by, err := g.find(r.Context(), fits)
+	settle(err != nil)
+	return by, err
+}
+
+// secret tries those of the two configured tokens that have at least minLength bytes.
+func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (Bearer, bool) {
+	for _, password := range []string{g.secrets.Server, g.secrets.Agent} {
+		if known := wire.Hash(password); len(password) >= minLength && fits(known) {
+			return Bearer{Server: password == g.secrets.Server, passwordHash: known}, true
+		}
+	}
+	return Bearer{}, false
+}
+
+func (g *TokenGate) find(ctx context.Context, fits func(passwordHash string) bool) (Bearer, error) {
+	if by, ok := g.secret(fits, 1); ok {
+		return by, nil
+	}
+	if g.tokens == nil {
+		return Bearer{}, errWrongToken
+	}
+	stored, _, err := g.tokens.stored.FetchAll(ctx)
+	if err != nil {
+		return Bearer{}, err
+	}
+	for _, entry := range stored {
+		switch t := entry.Value; {
+		case !fits(t.Hash):
+		case t.Expired(time.Now()):
+			return Bearer{}, wire.Refuse(http.StatusUnauthorized, "the token expired at %s; make a new one on a server with: postern token create", t.Expires.Format(time.RFC3339))
+		default:
+			return Bearer{passwordHash: t.Hash}, nil
+		}
+	}
+	return Bearer{}, errWrongToken
+}
+
+// Handle answers a handler's error with its status and its message.
+func Handle(g *TokenGate, serve func(http.ResponseWriter, *http.Request) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		err := serve(w, r)
+		if err == nil {
+			return
+		}
+		refusal := wire.AsRefusal(err)
+		if g.complaints.Allow() {
+			g.log.Warn(fmt.Sprintf("Refused a request to %s", r.Pattern), "from", r.RemoteAddr, "cause", refusal.Message)
+		}
+		http.Error(w, refusal.Message, refusal.Status)
+	})
+}
