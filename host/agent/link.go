@@ -2,15 +2,14 @@ package agent
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/postern-project/postern/host/authorizer"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/tunnel"
@@ -85,14 +84,8 @@ func (l *Link) Run(ctx context.Context) {
 func (l *Link) Up() <-chan struct{} { return l.up }
 
 func (l *Link) report(context.Context) []health.Item {
-	var names []string
-	for _, server := range l.client.Connected() {
-		names = append(names, server.ID)
-	}
+	_, item := serverlist.Sessions(l.client, l.node.options.Seed)
 	// A server is ready without its own node's tunnels, since it dials that node directly.
-	item := health.Item{Name: "sessions", Gates: !l.node.options.Server, Healthy: len(names) > 0, Detail: "to " + strings.Join(names, ", ")}
-	if !item.Healthy {
-		item.Detail = fmt.Sprintf("none; check that this node can reach %s, and see the log for the cause", l.node.options.Seed)
-	}
+	item.Gates = !l.node.options.Server
 	return []health.Item{item}
 }

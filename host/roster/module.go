@@ -2,13 +2,14 @@ package roster
 
 import (
 	"log/slog"
-	"sync"
+	"net/netip"
 
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/tunnel"
@@ -32,15 +33,12 @@ var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) {
 }))
 
 func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server) {
-	var mu sync.Mutex // keeps an older announcement from overtaking a newer one
-	send := func() {
-		mu.Lock()
-		defer mu.Unlock()
-		cfg := live.Current()
-		agents.Announce(tunnel.Settings{Mode: string(cfg.EgressSelectorMode), ClusterCIDRs: cfg.ClusterCIDR, Servers: join.TunnelServers(r.Live())})
-	}
-	r.servers.OnChange(func(string) { send() })
-	live.OnChange(func(*config.Config) { send() })
+	again := serverlist.Announce(source{r}, live, agents)
+	r.servers.OnChange(func(string) { again() })
 	r.servers.Attach(startup.Add(lc, startup.Step{Name: "server list", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}))
-	send()
 }
+
+type source struct{ *Roster }
+
+func (s source) Servers() []tunnel.ServerInfo                { return join.TunnelServers(s.Live()) }
+func (source) PodNetworks(cfg *config.Config) []netip.Prefix { return cfg.ClusterCIDR }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"os"
 	"strings"
-	"sync"
 
 	"go.uber.org/fx"
 	"k8s.io/client-go/kubernetes"
@@ -17,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/routes"
@@ -57,19 +57,7 @@ func NewSelf(cfg *config.Config, dir datadir.Dir, r *roots.Roots) (self Self, er
 }
 
 func announce(lc fx.Lifecycle, r *Roster, live *config.Live, index *routes.Index, agents *tunnel.Server) {
-	var mu sync.Mutex // keeps an older announcement from overtaking a newer one
-	send := func() {
-		mu.Lock()
-		defer mu.Unlock()
-		cfg := live.Current()
-		networks := cfg.ClusterCIDR
-		if len(networks) == 0 {
-			networks = podNetworks(index.Nodes())
-		}
-		agents.Announce(tunnel.Settings{Mode: string(cfg.EgressSelectorMode), ClusterCIDRs: networks, Servers: r.Servers()})
-	}
-	send()
-	live.OnChange(func(*config.Config) { send() })
+	again := serverlist.Announce(source{r, index}, live, agents)
 	startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.InformersRunning}).
-		Append(background.Hook(func(ctx context.Context) { r.Run(ctx, send) }))
+		Append(background.Hook(func(ctx context.Context) { r.Run(ctx, again) }))
 }

@@ -4,16 +4,24 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/routes"
 )
 
 // maxNetworks keeps the list inside a handshake's header. Agents know their own pods without it.
 const maxNetworks = 128
 
-// podNetworks stands in for cluster-cidr: the nodes' pod CIDRs, and not an address more.
-func podNetworks(nodes []*routes.Node) []netip.Prefix {
-	var all []netip.Prefix
-	for _, node := range nodes {
+type source struct {
+	*Roster
+	index *routes.Index
+}
+
+// PodNetworks is cluster-cidr, or without it the nodes' pod CIDRs and not an address more.
+func (s source) PodNetworks(cfg *config.Config) (all []netip.Prefix) {
+	if len(cfg.ClusterCIDR) > 0 {
+		return cfg.ClusterCIDR
+	}
+	for _, node := range s.index.Nodes() {
 		all = append(all, node.PodCIDRs...)
 	}
 	if all = merge(all); len(all) > maxNetworks {

@@ -23,6 +23,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -127,10 +128,8 @@ func (l *Link) awaitFirstSession(ctx context.Context) {
 func (l *Link) Up() <-chan struct{} { return l.up }
 
 func (l *Link) report(context.Context) []health.Item {
-	var have, missing []string
-	for _, server := range l.client.Connected() {
-		have = append(have, server.ID)
-	}
+	have, sessions := serverlist.Sessions(l.client, l.seed)
+	var missing []string
 	for _, server := range *l.announced.Load() {
 		if server.ID != attach.UnknownServer && !slices.Contains(have, server.ID) {
 			missing = append(missing, server.ID)
@@ -139,10 +138,8 @@ func (l *Link) report(context.Context) []health.Item {
 	if closed(l.up) && (len(missing) == 0 || time.Since(l.upAt) > searchWait) {
 		l.settled.Store(true)
 	}
-	items := []health.Item{{Name: "sessions", Gates: true, Healthy: len(have) > 0, Detail: "to " + strings.Join(have, ", ")}}
-	if len(have) == 0 {
-		items[0].Detail = fmt.Sprintf("none; check that this node can reach %s, and see the log for the cause", l.seed)
-	} else if len(missing) > 0 {
+	items := []health.Item{sessions}
+	if len(have) > 0 && len(missing) > 0 {
 		items = append(items, health.Item{Name: "servers", Gates: !l.settled.Load(), Detail: fmt.Sprintf(
 			"no session to %s; %s must spread connections over all servers, or each needs an advertise-address", strings.Join(missing, ", "), l.seed)})
 	}
