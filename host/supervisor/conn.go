@@ -9,8 +9,8 @@ import (
 // conn lies between TLS and the network, on both ends.
 type conn struct {
 	net.Conn
-	unread []byte // read from Conn to sort it, and not yet by TLS
-	guest  *guest // nil on the dialling end
+	unread  []byte       // read from Conn to sort it, and not yet by TLS
+	pending *pendingConn // nil on the dialling end
 }
 
 func (c *conn) Read(p []byte) (int, error) {

@@ -74,7 +74,7 @@ var Module = fx.Module("supervisor",
 		s := New(p.Options, p.Routes, p.Log)
 		startup.Add(lc, startup.Step{Name: "supervisor port", Needs: startup.HandlersReady, Gives: startup.SupervisorListening}).
 			Append(fx.StartStopHook(s.Start, s.Close))
-		return s, errors.Join(p.Metrics.Register(s.lobby.size), p.Metrics.Register(s.lobby.shed))
+		return s, errors.Join(p.Metrics.Register(s.pending.size), p.Metrics.Register(s.pending.shed))
 	}),
 	fx.Invoke(func(*Server) {}),
 )
@@ -85,7 +85,7 @@ type Server struct {
 	log      *slog.Logger
 	tls      *tls.Config
 	http     *http.Server
-	lobby    *lobby
+	pending  *pendingSet
 	listener net.Listener
 	ours     *handoff
 	stopped  context.Context
@@ -99,7 +99,7 @@ func New(options Options, routes []Route, log *slog.Logger) *Server {
 	for _, route := range routes {
 		mux.Handle(route.Pattern, route.Handler)
 	}
-	s := &Server{options: options, log: log, lobby: newLobby(maxGuests, maxGuestsPerSource)}
+	s := &Server{options: options, log: log, pending: newPendingSet(maxPending, maxPendingPerSource)}
 	s.stopped, s.stop = context.WithCancel(context.Background())
 	s.tls = &tls.Config{
 		MinVersion:                  tls.VersionTLS13,
@@ -180,12 +180,12 @@ func (s *Server) accept() {
 			}
 			continue
 		}
-		guest := s.lobby.enter(raw, time.Now())
-		if guest == nil {
+		pending := s.pending.add(raw, time.Now())
+		if pending == nil {
 			_ = raw.Close()
 			continue
 		}
-		s.work.Go(func() { s.sort(&conn{Conn: raw, guest: guest}) })
+		s.work.Go(func() { s.sort(&conn{Conn: raw, pending: pending}) })
 	}
 }
 
@@ -203,17 +203,17 @@ func (s *Server) sort(c *conn) {
 	if ours && s.ours.offer(tls.Server(c, s.tls)) {
 		return
 	}
-	s.lobby.leave(c.guest)
+	s.pending.release(c.pending)
 	if !ours && err == nil {
 		s.passThrough(raw, c.unread)
 	}
 	_ = raw.Close()
 }
 
-// track lets a connection out of the lobby once it closes, or a handler has authenticated and taken it.
+// track lets a connection out of the pending set once it closes, or a handler has authenticated and taken it.
 func (s *Server) track(c net.Conn, state http.ConnState) {
 	if state == http.StateHijacked || state == http.StateClosed {
-		s.lobby.leave(c.(*tls.Conn).NetConn().(*conn).guest)
+		s.pending.release(c.(*tls.Conn).NetConn().(*conn).pending)
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// visitor is a connection that plays recorded bytes.
-type visitor struct {
+// fakeConn is a connection that plays recorded bytes.
+type fakeConn struct {
 	net.Conn
 	from    string
 	says    io.Reader
@@ -20,56 +20,56 @@ type visitor struct {
 	closed  bool
 }
 
-func (v *visitor) RemoteAddr() net.Addr {
+func (v *fakeConn) RemoteAddr() net.Addr {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(netip.MustParseAddr(v.from), 1))
 }
-func (v *visitor) Read(p []byte) (int, error)  { return v.says.Read(p) }
-func (v *visitor) Write(p []byte) (int, error) { return v.written.Write(p) }
-func (v *visitor) Close() error                { v.closed = true; return nil }
+func (v *fakeConn) Read(p []byte) (int, error)  { return v.says.Read(p) }
+func (v *fakeConn) Write(p []byte) (int, error) { return v.written.Write(p) }
+func (v *fakeConn) Close() error                { v.closed = true; return nil }
 
-func TestFullLobbyRefusesNewcomersUntilItsOldestHaveHadTheirChance(t *testing.T) {
-	l, start := newLobby(4, 2), time.Now()
-	enter := func(from string, after time.Duration, admitted bool) *visitor {
+func TestAFullPendingSetRefusesNewcomersUntilItsOldestHaveHadTheirChance(t *testing.T) {
+	p, start := newPendingSet(4, 2), time.Now()
+	add := func(from string, after time.Duration, admitted bool) *fakeConn {
 		t.Helper()
-		v := &visitor{from: from}
-		if got := l.enter(v, start.Add(after)) != nil; got != admitted {
+		v := &fakeConn{from: from}
+		if got := p.add(v, start.Add(after)) != nil; got != admitted {
 			t.Fatalf("%s after %v: admitted %t", from, after, got)
 		}
 		return v
 	}
-	bystander := enter("192.0.2.1", 0, true)
-	greedy := enter("2001:db8::1", 0, true)
-	enter("2001:db8::2", 0, true)
-	enter("2001:db8::3", 0, false) // the same /64
-	enter("192.0.2.2", 0, true)
-	enter("192.0.2.3", 0, false) // the lobby is full
+	bystander := add("192.0.2.1", 0, true)
+	greedy := add("2001:db8::1", 0, true)
+	add("2001:db8::2", 0, true)
+	add("2001:db8::3", 0, false) // the same /64
+	add("192.0.2.2", 0, true)
+	add("192.0.2.3", 0, false) // the set is full
 
-	enter("2001:db8::3", guestGrace, true)
+	add("2001:db8::3", pendingGrace, true)
 	if !greedy.closed || bystander.closed {
 		t.Errorf("a source at its limit pushed out: its own %t, another's %t", greedy.closed, bystander.closed)
 	}
-	if enter("192.0.2.3", guestGrace, true); !bystander.closed {
-		t.Error("the oldest guest kept its place")
+	if add("192.0.2.3", pendingGrace, true); !bystander.closed {
+		t.Error("the oldest kept its place")
 	}
-	for l.all.Len() > 0 {
-		g := l.all.Front().Value.(*guest)
-		l.leave(g)
-		l.leave(g)
+	for p.all.Len() > 0 {
+		entry := p.all.Front().Value.(*pendingConn)
+		p.release(entry)
+		p.release(entry)
 	}
-	if len(l.bySource) != 0 {
-		t.Errorf("an empty lobby remembers %v", l.bySource)
+	if len(p.bySource) != 0 {
+		t.Errorf("an empty set remembers %v", p.bySource)
 	}
 }
 
 func clientHello(protocols ...string) []byte {
-	v := &visitor{says: bytes.NewReader(nil)}
+	v := &fakeConn{says: bytes.NewReader(nil)}
 	_ = tls.Client(v, &tls.Config{ServerName: "server.invalid", NextProtos: protocols}).Handshake()
 	return v.written.Bytes()
 }
 
 func TestGreetingIsSortedHoweverItIsCutUp(t *testing.T) {
 	for want, hello := range map[bool][]byte{true: clientHello(protocol, "http/1.1"), false: clientHello("h2", protocol+"x")} {
-		ours, read, err := sniff(&visitor{says: iotest.OneByteReader(bytes.NewReader(hello))})
+		ours, read, err := sniff(&fakeConn{says: iotest.OneByteReader(bytes.NewReader(hello))})
 		if ours != want || err != nil || !bytes.Equal(read, hello) {
 			t.Errorf("ours %t, want %t; read %d of %d bytes; %v", ours, want, len(read), len(hello), err)
 		}
@@ -80,7 +80,7 @@ func FuzzSniff(f *testing.F) {
 	f.Add(clientHello(protocol))
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
 	f.Fuzz(func(t *testing.T, greeting []byte) {
-		v := &visitor{says: bytes.NewReader(greeting)}
+		v := &fakeConn{says: bytes.NewReader(greeting)}
 		_, read, _ := sniff(v)
 		rest, _ := io.ReadAll(v)
 		if !bytes.Equal(append(read, rest...), greeting) || v.written.Len() > 0 || v.closed {

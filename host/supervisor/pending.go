@@ -1,0 +1,114 @@
+package supervisor
+
+import (
+	"container/list"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+const (
+	maxPending          = 4096
+	maxPendingPerSource = 1024
+	// pendingGrace is how long a connection is safe from being pushed out. Without it,
+	// a herd of agents could push one another out before any had finished.
+	pendingGrace = 2 * time.Second
+)
+
+// pendingSet bounds the connections whose peer is not known yet. When it is full a
+// newcomer takes the place of the oldest, so that idle strangers cannot
+// lock out a node, not even one that shares their address behind a balancer.
+type pendingSet struct {
+	limit, sourceLimit int
+	size               prometheus.Gauge
+	shed               prometheus.Counter
+
+	mu       sync.Mutex
+	all      list.List // of *pendingConn, oldest first
+	bySource map[netip.Addr]*list.List
+}
+
+type pendingConn struct {
+	conn            net.Conn
+	source          netip.Addr
+	since           time.Time
+	inAll, inSource *list.Element // nil once it has left
+}
+
+func newPendingSet(limit, sourceLimit int) *pendingSet {
+	return &pendingSet{
+		limit: limit, sourceLimit: sourceLimit, bySource: map[netip.Addr]*list.List{},
+		size: prometheus.NewGauge(prometheus.GaugeOpts{
+			Name: "postern_supervisor_connections",
+			Help: "Connections to the supervisor port that are neither tunnels nor passed to the API server.",
+		}),
+		shed: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: "postern_supervisor_connections_shed_total",
+			Help: "Connections closed at the limit on unauthenticated connections.",
+		}),
+	}
+}
+
+// add returns nil if there is no room.
+func (p *pendingSet) add(c net.Conn, now time.Time) *pendingConn {
+	entry := &pendingConn{conn: c, source: sourceOf(c.RemoteAddr()), since: now}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if full := p.fullList(entry.source); full != nil {
+		p.shed.Inc()
+		oldest := full.Front().Value.(*pendingConn)
+		if now.Sub(oldest.since) < pendingGrace {
+			return nil
+		}
+		p.remove(oldest)
+		_ = oldest.conn.Close()
+	}
+	if p.bySource[entry.source] == nil {
+		p.bySource[entry.source] = list.New()
+	}
+	entry.inAll, entry.inSource = p.all.PushBack(entry), p.bySource[entry.source].PushBack(entry)
+	p.size.Inc()
+	return entry
+}
+
+func (p *pendingSet) fullList(source netip.Addr) *list.List {
+	if same := p.bySource[source]; same != nil && same.Len() >= p.sourceLimit {
+		return same
+	}
+	if p.all.Len() >= p.limit {
+		return &p.all
+	}
+	return nil
+}
+
+func (p *pendingSet) release(entry *pendingConn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if entry.inAll != nil {
+		p.remove(entry)
+	}
+}
+
+func (p *pendingSet) remove(entry *pendingConn) {
+	same := p.bySource[entry.source]
+	same.Remove(entry.inSource)
+	if same.Len() == 0 {
+		delete(p.bySource, entry.source)
+	}
+	p.all.Remove(entry.inAll)
+	entry.inAll, entry.inSource = nil, nil
+	p.size.Dec()
+}
+
+// sourceOf takes an IPv6 /64 for one source, since one host may own it all.
+func sourceOf(addr net.Addr) netip.Addr {
+	tcp, _ := addr.(*net.TCPAddr)
+	ip := tcp.AddrPort().Addr().Unmap()
+	if ip.Is6() {
+		return netip.PrefixFrom(ip, 64).Masked().Addr()
+	}
+	return ip
+}
