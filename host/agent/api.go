@@ -33,7 +33,7 @@ func listenLocally() (listener net.Listener, err error) {
 }
 
 func (n *Node) access(purpose join.Purpose, address net.Addr) kubeconfig.Access {
-	return kubeconfig.Access{Address: address.String(), CAFile: n.home.serverCA(), CertFile: n.home.cert(purpose), KeyFile: n.home.key(purpose)}
+	return kubeconfig.Access{Address: address.String(), CAFile: n.dir.serverCA(), CertFile: n.dir.cert(purpose), KeyFile: n.dir.key(purpose)}
 }
 
 func (n *Node) writeKubeconfigs(address net.Addr) error {
@@ -53,7 +53,7 @@ func (n *Node) balancer() *failover.Balancer {
 		TLSClientConfig: &tls.Config{
 			MinVersion: tls.VersionTLS12, RootCAs: roots, ServerName: "localhost",
 			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-				pair, err := tls.LoadX509KeyPair(n.home.cert(join.ForKubeletClient), n.home.key(join.ForKubeletClient))
+				pair, err := tls.LoadX509KeyPair(n.dir.cert(join.ForKubeletClient), n.dir.key(join.ForKubeletClient))
 				return &pair, err
 			},
 		},

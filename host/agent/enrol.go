@@ -4,32 +4,31 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/http"
 	"time"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 )
 
 const (
-	// patience is how long a node that has joined before waits for a server at start.
-	patience = 4 * time.Second
+	// rejoinWait is how long a node that has joined before waits for a server at start.
+	rejoinWait = 4 * time.Second
 	// longestPause bounds the back-off between attempts to join.
-	longestPause  = 5 * time.Second
-	complainEvery = 30 * time.Second
+	longestPause = 4 * time.Second
 )
 
 // Start joins. A node that has joined before goes on with what it has if no server answers soon.
 func (n *Node) Start(ctx context.Context) error {
 	var err error
 	if id := n.identity.Load(); id != nil && time.Now().Before(id.certificate.Leaf.NotAfter) {
-		brief, cancel := context.WithTimeout(ctx, patience)
+		brief, cancel := context.WithTimeout(ctx, rejoinWait)
 		defer cancel()
 		if err = n.enrol(brief); err != nil && !join.Final(err) {
 			n.log.Warn("No server answers; starting with the certificates on disk", "error", err)
-			n.behind.Store(true)
+			n.mustRejoin.Store(true)
 			err = nil
 		}
 	} else {
@@ -52,11 +51,10 @@ func (n *Node) Rotate(ctx context.Context) (names []string, err error) {
 // Maintain renews the certificates when due, joins again when they are refused,
 // and follows the list of servers, until ctx ends.
 func (n *Node) Maintain(ctx context.Context) {
-	never := func(error) bool { return false }
 	for ctx.Err() == nil {
 		renewAt := pki.RenewAt(n.identity.Load().certificate.Leaf)
-		if n.behind.Load() || time.Now().After(renewAt) {
-			_ = n.enrolUntil(ctx, never)
+		if n.mustRejoin.Load() || time.Now().After(renewAt) {
+			_ = n.enrolUntil(ctx, nil)
 			// If this clock is far ahead, even a new certificate looks due.
 			background.Pause(ctx, time.Second)
 			continue
@@ -66,7 +64,7 @@ func (n *Node) Maintain(ctx context.Context) {
 		// The wall clock is read again each minute, since a timer stands still during suspend.
 		case <-time.After(min(time.Until(renewAt), time.Minute)):
 		case <-n.rejected:
-			n.behind.Store(true)
+			n.mustRejoin.Store(true)
 		case <-n.serversChanged:
 			if err := n.refreshServers(ctx); err != nil && background.Pause(ctx, longestPause) {
 				n.log.Debug("Cannot list the servers; trying again", "error", err)
@@ -77,21 +75,9 @@ func (n *Node) Maintain(ctx context.Context) {
 }
 
 func (n *Node) enrolUntil(ctx context.Context, giveUp func(error) bool) error {
-	var complained time.Time
-	var complaint string
-	for pause := 200 * time.Millisecond; ; pause = min(2*pause, longestPause) {
-		err := n.enrol(ctx)
-		if err == nil || giveUp(err) {
-			return err
-		}
-		if ctx.Err() == nil && (err.Error() != complaint || time.Since(complained) > complainEvery) {
-			complained, complaint = time.Now(), err.Error()
-			n.log.Warn("Cannot join; trying again", "error", err)
-		}
-		if !background.Pause(ctx, pause/2+rand.N(pause/2)) {
-			return ctx.Err()
-		}
-	}
+	policy := retry.Policy{Pause: 150 * time.Millisecond, MaxPause: longestPause, Final: giveUp, Log: n.log, Warning: "Cannot join; trying again"}
+	_, err := retry.Until(ctx, policy, func() (struct{}, error) { return struct{}{}, n.enrol(ctx) })
+	return err
 }
 
 // enrol gets new certificates from any server.
@@ -103,7 +89,7 @@ func (n *Node) enrol(ctx context.Context) error {
 		return err
 	}
 	n.identity.Store(id)
-	n.behind.Store(false)
+	n.mustRejoin.Store(false)
 	n.log.Info("Node has new certificates", "node", n.request.Node.Name, "expires", id.certificate.Leaf.NotAfter)
 	for _, f := range n.renewed {
 		f()
@@ -142,5 +128,5 @@ func (n *Node) ask(ctx context.Context, client *join.Client) (*identity, error) 
 	if id := n.identity.Load(); id != nil && string(id.ca) == string(client.CA) {
 		former = id.Servers
 	}
-	return n.home.save(client.CA, grant, memory{grant.Cluster, grant.Self, remembered(grant.Servers, former)})
+	return n.dir.save(client.CA, grant, storedCluster{grant.Cluster, grant.Self, remembered(grant.Servers, former)})
 }

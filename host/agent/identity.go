@@ -24,27 +24,27 @@ type Files struct {
 	ClientCA                               string
 }
 
-// home is the directory that holds a node's identity.
-type home string
+// identityDir is the directory that holds a node's identity.
+type identityDir string
 
 var purposes = []join.Purpose{join.ForAgent, join.ForKubeletClient, join.ForKubeletServing, join.ForKubeProxy}
 
-func (h home) path(name string) string    { return filepath.Join(string(h), name) }
-func (h home) cert(p join.Purpose) string { return h.path(string(p) + ".crt") }
-func (h home) key(p join.Purpose) string  { return h.path(string(p) + ".key") }
-func (h home) serverCA() string           { return h.path("server-ca.crt") }
-func (h home) memory() string             { return h.path("cluster.json") }
+func (d identityDir) path(name string) string    { return filepath.Join(string(d), name) }
+func (d identityDir) cert(p join.Purpose) string { return d.path(string(p) + ".crt") }
+func (d identityDir) key(p join.Purpose) string  { return d.path(string(p) + ".key") }
+func (d identityDir) serverCA() string           { return d.path("server-ca.crt") }
+func (d identityDir) clusterFile() string        { return d.path("cluster.json") }
 
-func (h home) files() Files {
+func (d identityDir) files() Files {
 	return Files{
-		KubeletKubeconfig: h.path("kubelet.kubeconfig"), KubeProxyKubeconfig: h.path("kube-proxy.kubeconfig"),
-		KubeletCert: h.cert(join.ForKubeletServing), KubeletKey: h.key(join.ForKubeletServing),
-		ClientCA: h.path("client-ca.crt"),
+		KubeletKubeconfig: d.path("kubelet.kubeconfig"), KubeProxyKubeconfig: d.path("kube-proxy.kubeconfig"),
+		KubeletCert: d.cert(join.ForKubeletServing), KubeletKey: d.key(join.ForKubeletServing),
+		ClientCA: d.path("client-ca.crt"),
 	}
 }
 
-// memory is what a node keeps of its cluster, so that it can start while its first server is down.
-type memory struct {
+// storedCluster is what a node keeps of its cluster, so that it can start while its first server is down.
+type storedCluster struct {
 	Cluster join.Cluster `json:"cluster"`
 	// Entry is the server that last answered a join.
 	Entry join.Server `json:"entry"`
@@ -52,27 +52,27 @@ type memory struct {
 	Servers []join.Server `json:"servers"`
 }
 
-// identity is a node's standing in a cluster. It is replaced, never changed.
+// identity is a node's membership of a cluster. It is replaced, never changed.
 type identity struct {
-	memory
+	storedCluster
 	ca          []byte
 	certificate *tls.Certificate
 }
 
-func (h home) load() (*identity, error) {
+func (d identityDir) load() (*identity, error) {
 	id := &identity{}
-	text, err := os.ReadFile(h.memory())
+	text, err := os.ReadFile(d.clusterFile())
 	if err != nil {
 		return nil, err
 	}
-	if err := json.Unmarshal(text, &id.memory); err != nil {
-		return nil, fmt.Errorf("%s: %w", h.memory(), err)
+	if err := json.Unmarshal(text, &id.storedCluster); err != nil {
+		return nil, fmt.Errorf("%s: %w", d.clusterFile(), err)
 	}
-	if id.ca, err = os.ReadFile(h.serverCA()); err != nil {
+	if id.ca, err = os.ReadFile(d.serverCA()); err != nil {
 		return nil, err
 	}
 	for _, purpose := range purposes {
-		pair, err := tls.LoadX509KeyPair(h.cert(purpose), h.key(purpose))
+		pair, err := tls.LoadX509KeyPair(d.cert(purpose), d.key(purpose))
 		if err != nil {
 			return nil, err
 		}
@@ -83,40 +83,40 @@ func (h home) load() (*identity, error) {
 	return id, nil
 }
 
-// save writes the memory last, since load takes it as the sign of a whole identity.
-func (h home) save(ca []byte, grant join.Grant, m memory) (*identity, error) {
-	files := map[string][]byte{h.serverCA(): ca, h.files().ClientCA: []byte(grant.ClientCA)}
+// save writes the cluster file last, since load takes it as the sign of a whole identity.
+func (d identityDir) save(ca []byte, grant join.Grant, m storedCluster) (*identity, error) {
+	files := map[string][]byte{d.serverCA(): ca, d.files().ClientCA: []byte(grant.ClientCA)}
 	for _, purpose := range purposes {
 		cert := []byte(grant.Certificates[purpose])
 		if _, err := pki.ParseCert(cert); err != nil {
 			return nil, fmt.Errorf("the server sent no usable %s certificate: %w", purpose, err)
 		}
-		files[h.cert(purpose)] = cert
+		files[d.cert(purpose)] = cert
 	}
 	for path, content := range files {
 		if err := atomicfile.Write(path, content, 0o600); err != nil {
 			return nil, err
 		}
 	}
-	if err := h.remember(m); err != nil {
+	if err := d.storeCluster(m); err != nil {
 		return nil, err
 	}
-	return h.load()
+	return d.load()
 }
 
-func (h home) remember(m memory) error {
+func (d identityDir) storeCluster(m storedCluster) error {
 	text, err := json.MarshalIndent(m, "", "  ")
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(h.memory(), text, 0o600)
+	return atomicfile.Write(d.clusterFile(), text, 0o600)
 }
 
 // publicKeys makes the keys that are missing.
-func (h home) publicKeys() (map[join.Purpose][]byte, error) {
+func (d identityDir) publicKeys() (map[join.Purpose][]byte, error) {
 	keys := map[join.Purpose][]byte{}
 	for _, purpose := range purposes {
-		key, _, err := pki.EnsureKey(h.key(purpose))
+		key, _, err := pki.EnsureKey(d.key(purpose))
 		if err != nil {
 			return nil, err
 		}
@@ -128,8 +128,8 @@ func (h home) publicKeys() (map[join.Purpose][]byte, error) {
 }
 
 // password is stored before it is first sent, so that a crash cannot lock the node out of its name.
-func (h home) password() (string, error) {
-	path := h.path("node-password")
+func (d identityDir) password() (string, error) {
+	path := d.path("node-password")
 	text, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		text = []byte(token.NewPassword() + "\n")

@@ -31,7 +31,7 @@ type Options struct {
 // Node is this machine's membership of a cluster.
 type Node struct {
 	options Options
-	home    home
+	dir     identityDir
 	request join.Request
 	log     *slog.Logger
 
@@ -42,18 +42,18 @@ type Node struct {
 
 	mu      sync.Mutex // guards renewed, and lets one change of identity happen at a time
 	renewed []func()
-	// behind is set while the server has not heard this start's description.
-	behind atomic.Bool
+	// mustRejoin is set while the server has not heard this start's description.
+	mustRejoin atomic.Bool
 }
 
 // NewNode reads the node's identity if it has one, and makes its keys. It makes no connection.
 func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description, log *slog.Logger) (*Node, error) {
 	n := &Node{
-		options: options, home: home(dir.Agent()), log: log,
+		options: options, dir: identityDir(dir.Agent()), log: log,
 		request: join.Request{Node: description, Server: options.Server},
 		started: make(chan struct{}), rejected: make(chan struct{}, 1), serversChanged: make(chan struct{}, 1),
 	}
-	id, err := n.home.load()
+	id, err := n.dir.load()
 	switch {
 	case err == nil && id.certificate.Leaf.Subject.CommonName == description.Name &&
 		(options.Token.CAHash == "" || options.Token.CAHash == token.HashCA(id.ca)):
@@ -63,10 +63,10 @@ func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description,
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		log.Warn("The node's certificates cannot be read; joining by token again", "error", err)
 	}
-	if n.request.Password, err = n.home.password(); err != nil {
+	if n.request.Password, err = n.dir.password(); err != nil {
 		return nil, err
 	}
-	n.request.Keys, err = n.home.publicKeys()
+	n.request.Keys, err = n.dir.publicKeys()
 	return n, err
 }
 
@@ -84,7 +84,7 @@ func (n *Node) Wait(ctx context.Context) error {
 func (n *Node) Cluster() join.Cluster { return n.identity.Load().Cluster }
 
 // Files returns the paths of the node's credentials, which exist after Wait.
-func (n *Node) Files() Files { return n.home.files() }
+func (n *Node) Files() Files { return n.dir.files() }
 
 // OnRenew has f called each time the node has new certificates. It must not block.
 func (n *Node) OnRenew(f func()) {

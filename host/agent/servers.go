@@ -43,7 +43,7 @@ func (n *Node) refreshServers(ctx context.Context) error {
 	next := *n.identity.Load()
 	next.Servers = remembered(live, next.Servers)
 	n.identity.Store(&next)
-	return n.home.remember(next.memory)
+	return n.dir.storeCluster(next.storedCluster)
 }
 
 // supervisors lists where to ask, the configured server first.

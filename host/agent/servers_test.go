@@ -44,7 +44,7 @@ func TestTheConfiguredAddressIsTriedFirst(t *testing.T) {
 		{"lb.example:9345", []join.Server{server(1, 9345), server(2, 9345)}, []string{"lb.example:6443", "192.0.2.1:6443", "192.0.2.2:6443"}},
 	} {
 		n := &Node{options: Options{Seed: c.seed}}
-		n.identity.Store(&identity{memory: memory{Entry: c.servers[0], Servers: c.servers}})
+		n.identity.Store(&identity{storedCluster: storedCluster{Entry: c.servers[0], Servers: c.servers}})
 		if got := n.apiServers(); !slices.Equal(got, c.want) {
 			t.Errorf("from %s: %v, want %v", c.seed, got, c.want)
 		}

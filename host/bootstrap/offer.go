@@ -9,8 +9,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/token"
 )
@@ -19,9 +19,8 @@ import (
 const OfferPath = "/v1-postern/bootstrap"
 
 const (
-	maxOfferSize  = 1 << 20
-	fetchTimeout  = 20 * time.Second
-	complainEvery = 10 * time.Second
+	maxOfferSize = 1 << 20
+	fetchTimeout = 20 * time.Second
 )
 
 // An Offer is what a server needs to join a cluster.
@@ -34,22 +33,12 @@ type Offer struct {
 
 // fetch waits for the server at cfg.Server, since servers are often started all at once.
 func fetch(ctx context.Context, cfg *config.Config, secret token.Token, log *slog.Logger) (*Identity, error) {
-	var complained time.Time
-	for {
-		offer, err := askOffer(ctx, cfg.Server, secret)
-		switch {
-		case err == nil:
-			return accept(offer, cfg, secret)
-		case join.Final(err):
-			return nil, err
-		case time.Since(complained) > complainEvery && ctx.Err() == nil:
-			complained = time.Now()
-			log.Warn("Waiting for the server to join", "server", cfg.Server, "cause", err)
-		}
-		if !background.Pause(ctx, time.Second) {
-			return nil, ctx.Err()
-		}
+	policy := retry.Policy{Pause: time.Second, Final: join.Final, Log: log.With("server", cfg.Server), Warning: "Waiting for the server to join"}
+	offer, err := retry.Until(ctx, policy, func() (Offer, error) { return askOffer(ctx, cfg.Server, secret) })
+	if err != nil {
+		return nil, err
 	}
+	return accept(offer, cfg, secret)
 }
 
 func askOffer(ctx context.Context, server string, secret token.Token) (offer Offer, err error) {

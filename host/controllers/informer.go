@@ -16,14 +16,16 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 const (
 	// retryEvery paces requests to an API server that is down. An informer's own
 	// back-off grows to 30 s, all of which would be added to an outage.
 	retryEvery = 250 * time.Millisecond
-	// complainEvery is longer than an API server takes to start.
-	complainEvery = 30 * time.Second
+	// startTime is longer than an API server takes to start.
+	startTime = 30 * time.Second
 )
 
 // A Source lists and watches one kind of object. Every typed client is one.
@@ -64,23 +66,10 @@ func unlessCut(w watch.Interface, err error) (watch.Interface, error) {
 
 // untilAnswered repeats a request while the API server is down or starting.
 func untilAnswered[T any](ctx context.Context, log *slog.Logger, request func() (T, error)) (T, error) {
-	complained := time.Now()
-	for {
-		result, err := request()
-		var transport *url.Error
-		if !errors.As(err, &transport) && !apierrors.IsServiceUnavailable(err) {
-			return result, err
-		}
-		if time.Since(complained) > complainEvery {
-			complained = time.Now()
-			log.Warn("Cannot reach the API server to watch it; still trying", "error", err)
-		}
-		select {
-		case <-ctx.Done():
-			return result, ctx.Err()
-		case <-time.After(retryEvery):
-		}
-	}
+	return retry.Until(ctx, retry.Policy{
+		Pause: retryEvery, Log: log, Warning: "Cannot reach the API server to watch it; still trying", Quiet: startTime,
+		Final: func(err error) bool { return !errors.As(err, new(*url.Error)) && !apierrors.IsServiceUnavailable(err) },
+	}, request)
 }
 
 // trimNode drops what no controller reads. Images and managed fields are most

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 // Attach fills the copy at start, and keeps it current until stop.
@@ -21,17 +22,13 @@ func (m *Map[T]) Attach(lc fx.Lifecycle) {
 
 // Load fills the copy. It waits for etcd until ctx ends, and returns the revision to Follow from.
 func (m *Map[T]) Load(ctx context.Context) (int64, error) {
-	for {
+	return retry.Until(ctx, retry.Policy{Pause: retryEvery}, func() (int64, error) {
 		entries, revision, err := m.FetchAll(ctx)
 		if err == nil {
 			m.replace(entries)
-			return revision, nil
 		}
-		m.log.Debug("Cannot read the datastore; trying again", "prefix", m.prefix, "error", err)
-		if !background.Pause(ctx, retryEvery) {
-			return 0, ctx.Err()
-		}
-	}
+		return revision, err
+	})
 }
 
 // Follow keeps the copy current from revision on, until ctx ends.

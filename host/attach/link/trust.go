@@ -11,13 +11,13 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/time/rate"
 	"k8s.io/client-go/rest"
 
 	"github.com/postern-project/postern/host/attach"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certfile"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/token"
 )
@@ -37,7 +37,7 @@ type trust struct {
 
 	token   token.Token // zero unless it is the source
 	vouched atomic.Pointer[x509.CertPool]
-	doubted chan struct{} // holds at most one request to ask the token again
+	relearn chan struct{} // holds at most one request to ask the token again
 }
 
 func newTrust(cfg *config.Config, joinToken token.Token, access *rest.Config, log *slog.Logger) (*trust, error) {
@@ -45,7 +45,7 @@ func newTrust(cfg *config.Config, joinToken token.Token, access *rest.Config, lo
 	if err != nil {
 		return nil, err
 	}
-	t := &trust{server: cfg.Server, host: server.Hostname(), log: log, doubted: make(chan struct{}, 1)}
+	t := &trust{server: cfg.Server, host: server.Hostname(), log: log, relearn: make(chan struct{}, 1)}
 	path := cfg.ServerCAFile
 	switch pool := x509.NewCertPool(); {
 	case path != "":
@@ -93,7 +93,7 @@ func (t *trust) verify(chain []*x509.Certificate) error {
 	if t.token.Password != "" {
 		cure = "check that all servers have the same token, and that this agent has their agent token"
 		select {
-		case t.doubted <- struct{}{}:
+		case t.relearn <- struct{}{}:
 		default:
 		}
 	}
@@ -105,27 +105,21 @@ func (t *trust) learn(ctx context.Context) error {
 	if t.token.Password == "" {
 		return nil
 	}
-	complain := rate.Sometimes{Interval: 30 * time.Second}
-	for {
-		client, err := join.Learn(ctx, t.server, t.token)
-		if err == nil {
-			pool := x509.NewCertPool()
-			pool.AppendCertsFromPEM(client.CA)
-			t.vouched.Store(pool)
-		}
-		if err == nil || join.Final(err) || ctx.Err() != nil {
-			return err
-		}
-		complain.Do(func() { t.log.Warn("Cannot reach a server; trying again", "error", err) })
-		background.Pause(ctx, learnPause)
+	client, err := retry.Until(ctx, retry.Policy{Pause: learnPause, Final: join.Final, Log: t.log, Warning: "Cannot reach a server; trying again"},
+		func() (*join.Client, error) { return join.Learn(ctx, t.server, t.token) })
+	if err == nil {
+		pool := x509.NewCertPool()
+		pool.AppendCertsFromPEM(client.CA)
+		t.vouched.Store(pool)
 	}
+	return err
 }
 
 // follow learns again whenever a server is not trusted: the servers may have a new token, and the same agent token.
 func (t *trust) follow(ctx context.Context) {
 	for ok := true; ok; ok = background.Pause(ctx, relearnPause) {
 		select {
-		case <-t.doubted:
+		case <-t.relearn:
 			// The tunnel's own complaint says what is wrong.
 			_ = t.learn(ctx)
 		case <-ctx.Done():
