@@ -24,9 +24,7 @@ func certificateCommand() *cobra.Command {
 		Short:   "Check and renew this host's certificates",
 		Example: "  postern certificate check\n  postern certificate rotate",
 	}
-	addClientFlags(cmd)
-	cmd.AddCommand(certificateCheckCommand(), certificateRotateCommand())
-	return cmd
+	return addClientFlags(cmd, certificateCheckCommand(), certificateRotateCommand())
 }
 
 func certificateCheckCommand() *cobra.Command {
@@ -66,8 +64,7 @@ func certificateCheckCommand() *cobra.Command {
 			return fmt.Errorf("%d of %d certificates need care; starting Postern, or postern certificate rotate, renews all but the CAs", faults, len(infos))
 		},
 	}
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(cmd)
 }
 
 func certificateRotateCommand() *cobra.Command {

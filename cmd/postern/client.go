@@ -10,9 +10,11 @@ import (
 	"github.com/postern-project/postern/host/datadir"
 )
 
-// addClientFlags gives a command, and those below it, --config and --data-dir.
-func addClientFlags(cmd *cobra.Command) {
+// addClientFlags gives a command, and the subcommands that it adds, --config and --data-dir.
+func addClientFlags(cmd *cobra.Command, subcommands ...*cobra.Command) *cobra.Command {
 	config.AddFlags(cmd.PersistentFlags(), config.RoleClient)
+	cmd.AddCommand(subcommands...)
+	return cmd
 }
 
 // clientConfig reads the same files and variables as the server does.
@@ -43,4 +45,21 @@ func callServer[Out, In any](cmd *cobra.Command, path string, in In) (Out, error
 		return none, err
 	}
 	return admin.Call[In, Out](cmd.Context(), client, path, in)
+}
+
+// listCommand completes an ls that prints what the running server answers at path.
+func listCommand[T any](path, header string, row func(T) []string, cmd *cobra.Command) *cobra.Command {
+	cmd.Use, cmd.Aliases, cmd.Args = "ls", []string{"list"}, cobra.NoArgs
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		items, err := callServer[[]T](cmd, path, struct{}{})
+		if err != nil {
+			return err
+		}
+		rows := make([][]string, len(items))
+		for i, item := range items {
+			rows[i] = row(item)
+		}
+		return printList(cmd, items, strings.Fields(header), rows)
+	}
+	return addOutputFlag(cmd)
 }

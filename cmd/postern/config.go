@@ -99,13 +99,10 @@ func printConfig(cmd *cobra.Command, cfg *config.Config) error {
 	for _, warning := range cfg.Warnings {
 		warn(cmd, warning)
 	}
-	if wantsJSON(cmd) {
-		return printJSON(cmd.OutOrStdout(), checked)
-	}
-	return checked.print(cmd.OutOrStdout())
+	return printAs(cmd, checked, printChecked)
 }
 
-func (c checkedConfig) print(w io.Writer) error {
+func printChecked(w io.Writer, c checkedConfig) error {
 	var rows [][]string
 	for _, s := range c.Settings {
 		for _, text := range s.Values {

@@ -41,16 +41,11 @@ closes or fails; with -o json each line is a JSON object.`,
 			if err != nil {
 				return err
 			}
-			if wantsJSON(cmd) {
-				return printJSON(cmd.OutOrStdout(), now)
-			}
-			return printConnections(cmd.OutOrStdout(), now)
+			return printAs(cmd, now, printConnections)
 		},
 	}
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "Keep printing as connections open, close and fail")
-	addClientFlags(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(addClientFlags(cmd))
 }
 
 func printConnections(w io.Writer, now egress.Connections) error {

@@ -50,11 +50,7 @@ or is known to fail without a dial.`,
 			if err != nil {
 				return err
 			}
-			if wantsJSON(cmd) {
-				err = printJSON(cmd.OutOrStdout(), e)
-			} else {
-				err = printExplanation(cmd.OutOrStdout(), e)
-			}
+			err = printAs(cmd, e, printExplanation)
 			if err == nil && e.Failure != nil {
 				return fmt.Errorf("no connection to %s (%d %s)", e.Asked, e.Failure.Status, e.Failure.Reason)
 			}
@@ -62,9 +58,7 @@ or is known to fail without a dial.`,
 		},
 	}
 	cmd.Flags().BoolVar(&request.Dial, "dial", false, "Make the connection too, and say which hop fails")
-	addClientFlags(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(addClientFlags(cmd))
 }
 
 func printExplanation(w io.Writer, e egress.Explanation) error {

@@ -40,8 +40,7 @@ brings the pods back. Stop postern first.`,
 			return err
 		},
 	}
-	addClientFlags(cmd)
-	return cmd
+	return addClientFlags(cmd)
 }
 
 func killallSummary(k node.Killed, dataDir string) string {

@@ -22,37 +22,23 @@ func memberCommand() *cobra.Command {
 		Long:    "Each server is a member of the embedded etcd. These commands ask the server that runs on this host.",
 		Example: "  postern member ls\n  postern member remove server-3",
 	}
-	addClientFlags(cmd)
-	cmd.AddCommand(memberListCommand(), memberRemoveCommand())
-	return cmd
+	return addClientFlags(cmd, memberListCommand(), memberRemoveCommand())
 }
 
 func memberListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "ls",
-		Aliases: []string{"list"},
+	return listCommand(datastore.MembersPath, "NAME ID ROLE ADDRESS SIZE REVISION STATE", memberRow, &cobra.Command{
 		Short:   "List the members, with their role and health",
 		Long:    "Ask each member how it is. This works without a quorum.",
 		Example: "  postern member ls -o json",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			members, err := callServer[[]datastore.Member](cmd, datastore.MembersPath, struct{}{})
-			if err != nil {
-				return err
-			}
-			var rows [][]string
-			for _, m := range members {
-				size, revision := "", ""
-				if m.Version != "" {
-					size, revision = humanize.IBytes(uint64(m.DBSize)), strconv.FormatInt(m.Revision, 10)
-				}
-				rows = append(rows, []string{m.Name, m.ID, string(m.Role), m.PeerURL, size, revision, cmp.Or(m.Problem, "healthy")})
-			}
-			return printList(cmd, members, []string{"NAME", "ID", "ROLE", "ADDRESS", "SIZE", "REVISION", "STATE"}, rows)
-		},
+	})
+}
+
+func memberRow(m datastore.Member) []string {
+	size, revision := "", ""
+	if m.Version != "" {
+		size, revision = humanize.IBytes(uint64(m.DBSize)), strconv.FormatInt(m.Revision, 10)
 	}
-	addOutputFlag(cmd)
-	return cmd
+	return []string{m.Name, m.ID, string(m.Role), m.PeerURL, size, revision, cmp.Or(m.Problem, "healthy")}
 }
 
 func memberRemoveCommand() *cobra.Command {

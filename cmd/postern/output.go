@@ -38,10 +38,11 @@ func (f *outputFormat) Set(text string) error {
 	return nil
 }
 
-func addOutputFlag(cmd *cobra.Command) {
+func addOutputFlag(cmd *cobra.Command) *cobra.Command {
 	cmd.Flags().VarP(new(formatTable), "output", "o", "Print a table or json")
 	// This fails only for a flag that does not exist.
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{string(formatTable), string(formatJSON)}, cobra.ShellCompDirectiveNoFileComp))
+	return cmd
 }
 
 func wantsJSON(cmd *cobra.Command) bool {
@@ -53,12 +54,17 @@ func warn(cmd *cobra.Command, text string) {
 	cmd.PrintErrln("Warning:", plaintext.Line(text, maxCellSize))
 }
 
-// printList prints value with -o json, and otherwise the rows as a table.
-func printList[T any](cmd *cobra.Command, value T, header []string, rows [][]string) error {
+// printAs prints value with -o json, and otherwise has text write it.
+func printAs[T any](cmd *cobra.Command, value T, text func(io.Writer, T) error) error {
 	if wantsJSON(cmd) {
 		return printJSON(cmd.OutOrStdout(), value)
 	}
-	return printTable(cmd.OutOrStdout(), header, rows)
+	return text(cmd.OutOrStdout(), value)
+}
+
+// printList prints value with -o json, and otherwise the rows as a table.
+func printList[T any](cmd *cobra.Command, value T, header []string, rows [][]string) error {
+	return printAs(cmd, value, func(w io.Writer, _ T) error { return printTable(w, header, rows) })
 }
 
 // printJSON prints a nil slice as [], so that scripts need no special case.

@@ -24,9 +24,7 @@ the API server opens, and may deny it, choose its route, or pass it to the next 
   postern policy test no-ssh.wasm cases.yaml
   postern policy ls`,
 	}
-	addClientFlags(cmd)
-	cmd.AddCommand(policyNewCommand(), policyTestCommand(), policyInspectCommand(), policyListCommand())
-	return cmd
+	return addClientFlags(cmd, policyNewCommand(), policyTestCommand(), policyInspectCommand(), policyListCommand())
 }
 
 func policyNewCommand() *cobra.Command {
@@ -56,10 +54,8 @@ Then copy %[1]s.wasm into the server's plugins-dir.
 }
 
 func policyListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "ls",
-		Aliases: []string{"list"},
-		Short:   "Show the running server's chain of policies, with their states and counts",
+	return listCommand(policy.StatusPath, "NAME STATE MODE ON-FAILURE SHA256 PASS DIRECT TUNNEL DENY UNAVAILABLE FAILED MEAN PROBLEM", policyRow, &cobra.Command{
+		Short: "Show the running server's chain of policies, with their states and counts",
 		Long: `Show each module in the order in which it is asked. TUNNEL includes tunnel-any.
 For a module in monitor mode, the counts are what it would have done.
 
@@ -67,22 +63,7 @@ States: active; stale (a change was refused, and the former version runs); faile
 cannot run, so its on-failure applies); rejected (a bad new file, which takes no part).`,
 		Example: `  postern policy ls
   postern policy ls -o json`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			statuses, err := callServer[[]policy.Status](cmd, policy.StatusPath, struct{}{})
-			if err != nil {
-				return err
-			}
-			rows := make([][]string, len(statuses))
-			for i, s := range statuses {
-				rows[i] = policyRow(s)
-			}
-			header := []string{"NAME", "STATE", "MODE", "ON-FAILURE", "SHA256", "PASS", "DIRECT", "TUNNEL", "DENY", "UNAVAILABLE", "FAILED", "MEAN", "PROBLEM"}
-			return printList(cmd, statuses, header, rows)
-		},
-	}
-	addOutputFlag(cmd)
-	return cmd
+	})
 }
 
 func policyRow(s policy.Status) []string {

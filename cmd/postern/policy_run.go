@@ -92,11 +92,7 @@ selector and fallback; or refusal alone, a part of the words that refuse the set
 			if err != nil {
 				return err
 			}
-			if wantsJSON(cmd) {
-				err = printJSON(cmd.OutOrStdout(), results)
-			} else {
-				err = printResults(cmd.OutOrStdout(), results)
-			}
+			err = printAs(cmd, results, printResults)
 			if failed := countFailed(results); failed > 0 {
 				return fmt.Errorf("%d of %d cases failed", failed, len(results))
 			}
@@ -104,8 +100,7 @@ selector and fallback; or refusal alone, a part of the words that refuse the set
 		},
 	}
 	limits.add(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(cmd)
 }
 
 func runCases(ctx context.Context, module string, files []string, options sandbox.Options) ([]cases.Result, error) {
@@ -196,8 +191,7 @@ The exit status is 1 if a server would not run it with these settings.`,
 	}
 	cmd.Flags().StringVar(&settingsFile, "settings", "", "YAML or JSON `file` with the module's settings")
 	limits.add(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(cmd)
 }
 
 func (i *inspection) measure(ctx context.Context, binary []byte, options sandbox.Options) error {

@@ -46,7 +46,5 @@ and port, use postern explain.`,
 	}
 	// This fails only for a flag that does not exist.
 	_ = cmd.RegisterFlagCompletionFunc("kind", cobra.FixedCompletions(kinds, cobra.ShellCompDirectiveNoFileComp))
-	addClientFlags(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(addClientFlags(cmd))
 }

@@ -35,13 +35,11 @@ To restore, stop the server and run:
   postern server --cluster-reset --cluster-reset-restore-path SNAPSHOT`,
 		Example: "  postern etcd-snapshot save --snapshot-compress\n  postern etcd-snapshot ls",
 	}
-	addClientFlags(cmd)
 	addSnapshotFlags(cmd)
 	for _, sub := range []*cobra.Command{snapshotSaveCommand(), snapshotListCommand(), snapshotVerifyCommand(), snapshotDeleteCommand(), snapshotPruneCommand()} {
-		addOutputFlag(sub)
-		cmd.AddCommand(sub)
+		cmd.AddCommand(addOutputFlag(sub))
 	}
-	return cmd
+	return addClientFlags(cmd)
 }
 
 // addSnapshotFlags gives each key the short flag that k3s has, and a hidden one under its own name.

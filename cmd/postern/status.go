@@ -38,18 +38,12 @@ policies and certificates. The exit status is 1 if any of them is unhealthy.`,
 			if err != nil {
 				return err
 			}
-			if wantsJSON(cmd) {
-				err = printJSON(cmd.OutOrStdout(), report)
-			} else {
-				err = printStatus(cmd.OutOrStdout(), report, all)
-			}
+			err = printAs(cmd, report, func(w io.Writer, r health.Report) error { return printStatus(w, r, all) })
 			return errors.Join(err, statusError(report))
 		},
 	}
 	cmd.Flags().BoolVarP(&all, "all", "a", false, fmt.Sprintf("List every healthy item, not only %d of each kind", healthyRows))
-	addClientFlags(cmd)
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(addClientFlags(cmd))
 }
 
 func fetchStatus(cmd *cobra.Command) (health.Report, error) {

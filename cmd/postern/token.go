@@ -19,9 +19,7 @@ func tokenCommand() *cobra.Command {
 		Short:   "Manage expiring tokens that join agents",
 		Example: "  postern token create --ttl 1h\n  postern token ls",
 	}
-	addClientFlags(cmd)
-	cmd.AddCommand(tokenCreateCommand(), tokenListCommand(), tokenDeleteCommand())
-	return cmd
+	return addClientFlags(cmd, tokenCreateCommand(), tokenListCommand(), tokenDeleteCommand())
 }
 
 func tokenCreateCommand() *cobra.Command {
@@ -46,38 +44,25 @@ func tokenCreateCommand() *cobra.Command {
 	}
 	cmd.Flags().DurationVar(&order.TTL, "ttl", 24*time.Hour, "How long the token joins agents; 0 means until it is deleted")
 	cmd.Flags().StringVar(&order.Description, "description", "", "What the token is for")
-	addOutputFlag(cmd)
-	return cmd
+	return addOutputFlag(cmd)
 }
 
 func tokenListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "ls",
-		Aliases: []string{"list"},
+	return listCommand(join.ListTokensPath, "ID STATE EXPIRES DESCRIPTION", tokenRow, &cobra.Command{
 		Short:   "List the tokens, without their secrets",
 		Example: "  postern token ls -o json",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			tokens, err := callServer[[]join.TokenInfo](cmd, join.ListTokensPath, struct{}{})
-			if err != nil {
-				return err
-			}
-			var rows [][]string
-			for _, t := range tokens {
-				state, expires := "valid", "never"
-				if !t.Expires.IsZero() {
-					expires = t.Expires.Format(time.RFC3339)
-				}
-				if t.Expired(time.Now()) {
-					state = "expired"
-				}
-				rows = append(rows, []string{t.ID, state, expires, t.Description})
-			}
-			return printList(cmd, tokens, []string{"ID", "STATE", "EXPIRES", "DESCRIPTION"}, rows)
-		},
+	})
+}
+
+func tokenRow(t join.TokenInfo) []string {
+	state, expires := "valid", "never"
+	if !t.Expires.IsZero() {
+		expires = t.Expires.Format(time.RFC3339)
 	}
-	addOutputFlag(cmd)
-	return cmd
+	if t.Expired(time.Now()) {
+		state = "expired"
+	}
+	return []string{t.ID, state, expires, t.Description}
 }
 
 func tokenDeleteCommand() *cobra.Command {
