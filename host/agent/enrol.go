@@ -68,7 +68,7 @@ func (n *Node) Maintain(ctx context.Context) {
 		case <-n.serversChanged:
 			if err := n.refreshServers(ctx); err != nil && background.Pause(ctx, longestPause) {
 				n.log.Debug("Cannot list the servers; trying again", "error", err)
-				wake(n.serversChanged)
+				background.Wake(n.serversChanged)
 			}
 		}
 	}
@@ -76,8 +76,7 @@ func (n *Node) Maintain(ctx context.Context) {
 
 func (n *Node) enrolUntil(ctx context.Context, giveUp func(error) bool) error {
 	policy := retry.Policy{Pause: 150 * time.Millisecond, MaxPause: longestPause, Final: giveUp, Log: n.log, Warning: "Cannot join; trying again"}
-	_, err := retry.Until(ctx, policy, func() (struct{}, error) { return struct{}{}, n.enrol(ctx) })
-	return err
+	return retry.Do(ctx, policy, func() error { return n.enrol(ctx) })
 }
 
 // enrol gets new certificates from any server.

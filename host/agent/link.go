@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/postern-project/postern/host/authorizer"
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/serverlist"
@@ -60,7 +61,7 @@ func (l *Link) Prepare() {
 			n.noteServers(settings.Servers)
 			told()
 		},
-		OnRejected: func(error) { wake(n.rejected) },
+		OnRejected: func(error) { background.Wake(n.rejected) },
 		Log:        n.log,
 	})
 }

@@ -123,10 +123,3 @@ func fromAnyServer[T any](ctx context.Context, n *Node, ask func(address string)
 	}
 	return answer, first
 }
-
-func wake(pending chan struct{}) {
-	select {
-	case pending <- struct{}{}:
-	default:
-	}
-}

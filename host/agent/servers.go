@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -29,7 +30,7 @@ func remembered(live, former []join.Server) []join.Server {
 func (n *Node) noteServers(announced []tunnel.ServerInfo) {
 	known := join.TunnelServers(n.identity.Load().Servers)
 	if len(known) < len(announced) || !slices.Equal(known[:len(announced)], announced) {
-		wake(n.serversChanged)
+		background.Wake(n.serversChanged)
 	}
 }
 

@@ -12,14 +12,17 @@ import (
 // the start context must not own it. Stop returns once work has, or when its time is up.
 func Hook(work func(context.Context)) fx.Hook {
 	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
+	var done chan struct{} // nil before the start
 	return fx.StartStopHook(func() {
+		done = make(chan struct{})
 		go func() {
 			defer close(done)
 			work(ctx)
 		}()
 	}, func(deadline context.Context) error {
-		cancel()
+		if cancel(); done == nil {
+			return nil
+		}
 		select {
 		case <-done:
 			return nil
@@ -38,4 +41,12 @@ func Pause(ctx context.Context, d time.Duration) bool {
 	case <-timer.C:
 	}
 	return ctx.Err() == nil
+}
+
+// Wake leaves a signal for the loop that reads pending, a channel of capacity one, unless one waits there already.
+func Wake(pending chan<- struct{}) {
+	select {
+	case pending <- struct{}{}:
+	default:
+	}
 }

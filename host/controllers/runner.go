@@ -11,6 +11,8 @@ import (
 	"go.uber.org/fx"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 // Params are the Runner's dependencies.
@@ -32,8 +34,7 @@ type Runner struct {
 	elector Elector
 	plan    plan
 	synced  chan struct{}
-	cancel  context.CancelFunc // nil before Start
-	running sync.WaitGroup
+	hook    fx.Hook // starts and stops run
 }
 
 // NewRunner registers and seals every controller, so no Runner exists that
@@ -44,6 +45,7 @@ func NewRunner(p Params) (*Runner, error) {
 		return nil, err
 	}
 	r := &Runner{log: p.Log, elector: p.Elector, synced: make(chan struct{})}
+	r.hook = background.Hook(r.run)
 	r.plan.informers = []cache.SharedIndexInformer{nodes}
 	r.plan.handlers = []cache.DoneChecker{nodes.HasSyncedChecker()}
 	for _, c := range p.Controllers {
@@ -68,16 +70,17 @@ func NewRunner(p Params) (*Runner, error) {
 func (r *Runner) Synced() <-chan struct{} { return r.synced }
 
 // Start starts the informers and returns without waiting for the API server.
-func (r *Runner) Start() {
-	ctx, cancel := context.WithCancel(context.Background())
-	r.cancel = cancel
-	for _, informer := range r.plan.informers {
-		r.running.Go(func() { informer.RunWithContext(ctx) })
-	}
-	r.running.Go(func() { r.work(ctx) })
-}
+func (r *Runner) Start() { _ = r.hook.OnStart(context.Background()) }
 
-func (r *Runner) work(ctx context.Context) {
+// Stop returns once all informers and work have stopped, or when ctx ends.
+func (r *Runner) Stop(ctx context.Context) error { return r.hook.OnStop(ctx) }
+
+func (r *Runner) run(ctx context.Context) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for _, informer := range r.plan.informers {
+		running.Go(func() { informer.RunWithContext(ctx) })
+	}
 	began := time.Now()
 	if !cache.WaitFor(ctx, "", r.plan.handlers...) {
 		return
@@ -85,7 +88,7 @@ func (r *Runner) work(ctx context.Context) {
 	r.log.Info("Controllers have synced", "took", time.Since(began).Round(time.Millisecond))
 	close(r.synced)
 	if len(r.plan.leader) > 0 {
-		r.running.Go(func() {
+		running.Go(func() {
 			r.elector.Lead(ctx, func(term context.Context) {
 				runAll(term, r.plan.leader)
 				// Work that finishes early must not give the leadership away.
@@ -102,23 +105,4 @@ func runAll(ctx context.Context, work []func(context.Context)) {
 		wg.Go(func() { w(ctx) })
 	}
 	wg.Wait()
-}
-
-// Stop returns once all informers and work have stopped, or when ctx ends.
-func (r *Runner) Stop(ctx context.Context) error {
-	if r.cancel == nil {
-		return nil
-	}
-	r.cancel()
-	stopped := make(chan struct{})
-	go func() {
-		r.running.Wait()
-		close(stopped)
-	}()
-	select {
-	case <-stopped:
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("stop controllers: %w", ctx.Err())
-	}
 }

@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -92,18 +93,12 @@ func awaitExternal(ctx context.Context, client *clientv3.Client, log *slog.Logge
 // a backoff.Permanent error. While it waits it says so, with the latest cause.
 func waitFor(ctx context.Context, log *slog.Logger, waiting string, attempt func(context.Context) error) error {
 	var last error
-	warnAt := time.Now().Add(probeTimeout)
-	_, err := backoff.Retry(ctx, func() (struct{}, error) {
+	err := retry.Do(ctx, retry.Policy{Pause: retryEvery, Log: log, Warning: waiting, Quiet: probeTimeout}, func() error {
 		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 		defer cancel()
 		last = attempt(ctx)
-		return struct{}{}, last
-	}, backoff.WithBackOff(backoff.NewConstantBackOff(retryEvery)), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(err error, _ time.Duration) {
-		if time.Now().After(warnAt) {
-			warnAt = time.Now().Add(warnEvery)
-			log.Warn(waiting, "cause", err)
-		}
-	}))
+		return last
+	})
 	if !errors.Is(last, err) {
 		return fmt.Errorf("%w (%w)", err, last) // ctx ended
 	}

@@ -4,9 +4,10 @@ import (
 	"context"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 const (
@@ -52,15 +53,15 @@ func tryLock(ctx context.Context, client *clientv3.Client, name string) (unlock 
 
 // withSessions calls work for one session after another until ctx ends. Work's context ends with its session.
 func (s *Store) withSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
-	_, _ = backoff.Retry(ctx, func() (struct{}, error) {
+	_ = retry.Do(ctx, retry.Policy{Pause: retryEvery}, func() error {
 		session, release, err := newSession(ctx, s.client)
 		if err != nil {
-			return struct{}{}, err // no quorum, which the health report shows
+			return err // no quorum, which the health report shows
 		}
 		defer release()
 		work(session.Ctx(), session)
-		return struct{}{}, concurrency.ErrSessionExpired
-	}, backoff.WithBackOff(backoff.NewConstantBackOff(retryEvery)), backoff.WithMaxElapsedTime(0))
+		return concurrency.ErrSessionExpired
+	})
 }
 
 // Lead implements controllers.Elector. The election is held in etcd, so that it needs no API write.

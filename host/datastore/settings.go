@@ -13,6 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
 )
@@ -84,12 +85,7 @@ func (s *Store) recordSettings(ctx context.Context) error {
 // publishSettings keeps this server's record up to date until ctx ends.
 func (s *Store) publishSettings(ctx context.Context) {
 	changed := make(chan struct{}, 1)
-	s.live.OnChange(func(*config.Config) {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	})
+	s.live.OnChange(func(*config.Config) { background.Wake(changed) })
 	s.withSessions(ctx, func(ctx context.Context, session *concurrency.Session) {
 		for {
 			if _, err := s.client.Put(ctx, settingsPrefix+s.name, encode(bootstrap.SettingsOf(s.live.Current())), clientv3.WithLease(session.Lease())); err != nil {

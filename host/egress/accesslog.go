@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 const (
@@ -91,12 +93,7 @@ func (a *AccessLog) Dropped() uint64 {
 }
 
 // Reopen has the file opened afresh, as is needed after it was moved away.
-func (a *AccessLog) Reopen() {
-	select {
-	case a.reopen <- struct{}{}:
-	default:
-	}
-}
+func (a *AccessLog) Reopen() { background.Wake(a.reopen) }
 
 // Run writes until ctx ends, then writes what is left and closes the file.
 func (a *AccessLog) Run(ctx context.Context) {

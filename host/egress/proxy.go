@@ -9,8 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
-
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/socket"
 )
@@ -19,8 +18,6 @@ const (
 	// headWait is for the request to arrive, and replyWait for the client to take the answer.
 	headWait  = 5 * time.Second
 	replyWait = 2 * time.Second
-	// acceptRetry paces a listener that is out of descriptors.
-	acceptRetry = 100 * time.Millisecond
 )
 
 // Proxy answers HTTP CONNECT with connections from a Router.
@@ -58,17 +55,7 @@ func (p *Proxy) Serve(l net.Listener) {
 
 func (p *Proxy) accept(l net.Listener) {
 	for {
-		client, err := backoff.Retry(p.ctx, func() (net.Conn, error) {
-			client, err := l.Accept()
-			if errors.Is(err, net.ErrClosed) {
-				return nil, backoff.Permanent(err)
-			}
-			return client, err
-		}, backoff.WithBackOff(backoff.NewConstantBackOff(acceptRetry)), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(err error, _ time.Duration) {
-			if p.router.failureLog.Allow() {
-				p.router.log.Error("The egress proxy cannot accept a connection; if it is out of files, raise LimitNOFILE", "error", err)
-			}
-		}))
+		client, err := retry.Accept(p.ctx, l, p.router.log)
 		if err != nil {
 			return
 		}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 const (
@@ -53,12 +54,10 @@ func (b *Balancer) Serve(ctx context.Context, listener net.Listener) {
 	defer running.Wait()
 	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
 	running.Go(func() { b.watch(ctx) })
-	for ctx.Err() == nil {
-		client, err := listener.Accept()
+	for {
+		client, err := retry.Accept(ctx, listener, b.Log)
 		if err != nil {
-			// Out of descriptors, most likely, which passes.
-			background.Pause(ctx, 100*time.Millisecond)
-			continue
+			return
 		}
 		running.Go(func() { b.carry(ctx, client) })
 	}

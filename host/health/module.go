@@ -55,7 +55,7 @@ func informSystemd(ctx context.Context, monitor *Monitor, log *slog.Logger) {
 	}
 	defer notify(daemon.SdNotifyStopping)
 	announced, lastStatus, pause := false, "", recentFor
-	for {
+	for running := true; running; running = background.Pause(ctx, pause) {
 		report := monitor.Report()
 		if status := statusLine(report); status != lastStatus {
 			notify("STATUS=" + status)
@@ -64,11 +64,6 @@ func informSystemd(ctx context.Context, monitor *Monitor, log *slog.Logger) {
 		if report.Ready && !announced {
 			notify(daemon.SdNotifyReady)
 			announced, pause = true, 30*time.Second
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return
 		}
 	}
 }

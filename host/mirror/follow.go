@@ -33,12 +33,8 @@ func (m *Map[T]) Load(ctx context.Context) (int64, error) {
 
 // Follow keeps the copy current from revision on, until ctx ends.
 func (m *Map[T]) Follow(ctx context.Context, revision int64) {
-	for {
+	for err := error(nil); err == nil; revision, err = m.Load(ctx) {
 		m.watch(ctx, revision)
-		var err error
-		if revision, err = m.Load(ctx); err != nil {
-			return
-		}
 	}
 }
 

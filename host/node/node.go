@@ -28,6 +28,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -89,12 +90,7 @@ func New(p Params) (*Node, error) {
 		agent: p.Agent, supervisor: p.Supervisor, log: p.Log, rejoined: make(chan struct{}, 1),
 	}
 	n.state.set(partStart, errors.New("waiting to join a server"))
-	n.agent.OnRenew(func() {
-		select {
-		case n.rejoined <- struct{}{}:
-		default:
-		}
-	})
+	n.agent.OnRenew(func() { background.Wake(n.rejoined) })
 	var err error
 	n.runtime, err = dialRuntime(cmp.Or(n.machine.runtimeSocket, n.layout.containerdSocket()))
 	return n, err
@@ -155,19 +151,13 @@ func (n *Node) serve(ctx context.Context) {
 // step repeats try until it succeeds, and reports false if ctx ends first.
 func (n *Node) step(ctx context.Context, what string, try func(context.Context) error) bool {
 	n.state.set(partStart, errors.New("about to "+what))
-	for last := ""; ctx.Err() == nil; {
+	return retry.Do(ctx, retry.Policy{Pause: retryEvery, Log: n.log, Warning: "Cannot " + what + "; trying again"}, func() error {
 		err := try(ctx)
-		if err == nil {
-			return true
-		}
-		if ctx.Err() == nil && err.Error() != last {
-			last = err.Error()
+		if err != nil {
 			n.state.set(partStart, fmt.Errorf("cannot %s: %w", what, err))
-			n.log.Error("Cannot "+what+"; trying again", "error", err)
 		}
-		background.Pause(ctx, retryEvery)
-	}
-	return false
+		return err
+	}) == nil
 }
 
 func (n *Node) start(spec process.Spec) (*process.Child, error) {

@@ -33,12 +33,7 @@ func (Publisher) Name() string { return "peer-publisher" }
 // Register implements controllers.Controller.
 func (p Publisher) Register(r *controllers.Registry) error {
 	stale := make(chan struct{}, 1)
-	markStale := func(string) {
-		select {
-		case stale <- struct{}{}:
-		default:
-		}
-	}
+	markStale := func(string) { background.Wake(stale) }
 	p.Joined.OnChange(markStale)
 	// Most changes to a Node are heartbeats, which must not cost a pass over all of them.
 	seen := map[string][]string{}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/background"
 )
 
 // Keeper keeps a server's certificates on disk, and renews them before they expire.
@@ -87,16 +88,9 @@ func (k *Keeper) Rotate() ([]string, error) {
 // Run renews certificates as they fall due, until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
 	// Polling the wall clock, unlike one long timer, copes with suspend and with a clock that is set late.
-	ticker := time.NewTicker(min(time.Minute, k.lifetime/20))
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case now := <-ticker.C:
-			if _, err := k.renew(func(l *Leaf) bool { return l.due(now) }); err != nil {
-				k.log.Error("Cannot renew a certificate; trying again", "error", err)
-			}
+	for background.Pause(ctx, min(time.Minute, k.lifetime/20)) {
+		if _, err := k.renew(func(l *Leaf) bool { return l.due(time.Now()) }); err != nil {
+			k.log.Error("Cannot renew a certificate; trying again", "error", err)
 		}
 	}
 }

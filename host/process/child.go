@@ -61,12 +61,7 @@ func (c *Child) Stop(ctx context.Context) error {
 }
 
 // Restart ends the child gracefully and starts it again. It does not wait.
-func (c *Child) Restart() {
-	select {
-	case c.restart <- struct{}{}:
-	default:
-	}
-}
+func (c *Child) Restart() { background.Wake(c.restart) }
 
 // Status returns the child's present state.
 func (c *Child) Status() Status {

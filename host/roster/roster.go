@@ -3,6 +3,7 @@ package roster
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -10,9 +11,9 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/controlplane"
 	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -26,7 +27,6 @@ type Roster struct {
 	self    join.Server
 	client  *clientv3.Client
 	servers *mirror.Map[join.Server]
-	log     *slog.Logger
 }
 
 // New returns a Roster that does not list this server until Run.
@@ -34,7 +34,7 @@ func New(client *clientv3.Client, node nodeinfo.Description, ports controlplane.
 	at := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(ports.Advertised, port) }
 	return &Roster{
 		self:   join.Server{ID: node.Name, Supervisor: at(ports.Supervisor), API: at(ports.API)},
-		client: client, servers: mirror.New[join.Server](client, datastore.ServersPrefix, log), log: log,
+		client: client, servers: mirror.New[join.Server](client, datastore.ServersPrefix, log),
 	}
 }
 
@@ -50,14 +50,8 @@ func (r *Roster) Live() []join.Server {
 
 // Run keeps this server listed until ctx ends.
 func (r *Roster) Run(ctx context.Context) {
-	for {
-		if err := r.hold(ctx); err != nil && ctx.Err() == nil {
-			r.log.Debug("Cannot list this server as alive; trying again", "error", err)
-		}
-		if !background.Pause(ctx, time.Second) {
-			return
-		}
-	}
+	// The datastore's own checks report why a lease cannot be held.
+	_ = retry.Do(ctx, retry.Policy{Pause: time.Second}, func() error { return r.hold(ctx) })
 }
 
 func (r *Roster) hold(ctx context.Context) error {
@@ -77,7 +71,7 @@ func (r *Roster) hold(ctx context.Context) error {
 	for range renewals { //nolint:revive // the channel closes when the lease is lost
 	}
 	if ctx.Err() == nil {
-		return nil
+		return errors.New("the lease was lost")
 	}
 	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()

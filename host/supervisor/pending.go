@@ -107,8 +107,6 @@ func (p *pendingSet) remove(entry *pendingConn) {
 func sourceOf(addr net.Addr) netip.Addr {
 	tcp, _ := addr.(*net.TCPAddr)
 	ip := tcp.AddrPort().Addr().Unmap()
-	if ip.Is6() {
-		return netip.PrefixFrom(ip, 64).Masked().Addr()
-	}
-	return ip
+	source, _ := ip.Prefix(min(ip.BitLen(), 64))
+	return source.Addr()
 }

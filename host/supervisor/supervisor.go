@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/internal/startup"
 )
 
@@ -168,17 +169,9 @@ func (s *Server) Close() {
 
 func (s *Server) accept() {
 	for {
-		raw, err := s.listener.Accept()
+		raw, err := retry.Accept(s.stopped, s.listener, s.log)
 		if err != nil {
-			if s.stopped.Err() != nil {
-				return
-			}
-			s.log.Warn("Cannot accept a connection; if descriptors ran out, raise the limit on open files", "error", err)
-			select {
-			case <-s.stopped.Done():
-			case <-time.After(time.Second):
-			}
-			continue
+			return
 		}
 		pending := s.pending.add(raw, time.Now())
 		if pending == nil {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 const (
@@ -69,25 +70,14 @@ func (k *keyring) state() ([]jose.JSONWebKey, error) {
 }
 
 // doubt has the keys fetched again soon.
-func (k *keyring) doubt() {
-	select {
-	case k.stale <- struct{}{}:
-	default:
-	}
-}
+func (k *keyring) doubt() { background.Wake(k.stale) }
 
 func (k *keyring) run(ctx context.Context) {
-	for {
-		err := k.refresh(ctx)
-		if !background.Pause(ctx, refreshPause) {
-			return
-		}
-		if err == nil {
-			select {
-			case <-ctx.Done():
-			case <-k.stale:
-			case <-time.After(refreshEvery):
-			}
+	for retry.Do(ctx, retry.Policy{Pause: refreshPause}, func() error { return k.refresh(ctx) }) == nil && background.Pause(ctx, refreshPause) {
+		select {
+		case <-ctx.Done():
+		case <-k.stale:
+		case <-time.After(refreshEvery):
 		}
 	}
 }

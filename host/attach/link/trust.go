@@ -92,10 +92,7 @@ func (t *trust) verify(chain []*x509.Certificate) error {
 	cure := "set server-ca-file to server/tls/tunnel-ca.crt of a server, or to the issuer of its tls-cert-file"
 	if t.token.Password != "" {
 		cure = "check that all servers have the same token, and that this agent has their agent token"
-		select {
-		case t.relearn <- struct{}{}:
-		default:
-		}
+		background.Wake(t.relearn)
 	}
 	return fmt.Errorf("the server's certificate is not valid under %s (%w); %s", t.source, err, cure)
 }

@@ -4,7 +4,9 @@ package retry
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
+	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -41,4 +43,18 @@ func Until[T any](ctx context.Context, p Policy, attempt func() (T, error)) (T, 
 			p.Log.Warn(p.Warning, "error", err)
 		}
 	}))
+}
+
+// Do is Until for an attempt with no result.
+func Do(ctx context.Context, p Policy, attempt func() error) error {
+	_, err := Until(ctx, p, func() (struct{}, error) { return struct{}{}, attempt() })
+	return err
+}
+
+// Accept waits out a listener's passing faults. It fails once the listener is closed or ctx has ended.
+func Accept(ctx context.Context, l net.Listener, log *slog.Logger) (net.Conn, error) {
+	return Until(ctx, Policy{
+		Pause: 100 * time.Millisecond, Final: func(err error) bool { return errors.Is(err, net.ErrClosed) },
+		Log: log, Warning: "Cannot accept a connection; if descriptors ran out, raise the limit on open files (LimitNOFILE)",
+	}, l.Accept)
 }
