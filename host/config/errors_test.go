@@ -64,6 +64,7 @@ func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 		{file("egress-allow: 192.0.2.0/24:0"), "not a port"},
 		{file("debug: true\ndebug: false"), `config.yaml:2: "debug" is already set on line 1`},
 		{file("debug: true\n---\ndebug: false"), "already set on line 1"},
+		{file("debug: true\n\t\nnode-name: a"), "config.yaml:2: indented with a tab"},
 		{file("node-label:\n\t- a=b"), "config.yaml:2: indented with a tab"},
 		{file("node-label:\n\u00a0\u00a0- a=b"), "config.yaml:2: holds a no-break space"},
 		{file("debug: true\ntoken:\u00a0hunter2"), "config.yaml:2: holds a no-break space"},

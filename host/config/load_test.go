@@ -184,7 +184,6 @@ func TestFilesAsPeopleSaveThemReadAlike(t *testing.T) {
 		"markers":         "---\n" + clean + "...\n",
 		"documents":       "---\n---\n" + strings.Replace(clean, "debug", "---\ndebug", 1) + "---\n",
 		"indented":        "    " + strings.ReplaceAll(clean, "\n", "\n    "),
-		"idle tabs":       strings.ReplaceAll(clean, "\n", "\n\t\n\t# note\n"),
 		"quoted":          `"token": 'abc'` + "\ndebug: \"Yes\"\nnode-label: ['a=1', \"b=2\"]",
 		"JSON":            "{\n\t\"token\": \"abc\",\n\t\"debug\": true,\n\t\"node-label\": [\"a=1\", \"b=2\"]\n}",
 		"merge key":       "<<: {token: abc, debug: false}\ndebug: on\nnode-label: a=1,b=2",

@@ -3,15 +3,14 @@ package textfile
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
+	"golang.org/x/text/transform"
 )
 
 // Read returns the file as Decode does. It refuses one of more than limit
@@ -37,46 +36,26 @@ func Read(path string, limit int64) ([]byte, error) {
 }
 
 // Decode returns UTF-8 with no byte order mark and with \n ending each line.
-// It reads UTF-8, UTF-16 and UTF-32, with line ends of LF, CRLF or CR.
+// It reads UTF-8, and UTF-16 that has its mark, with line ends of LF, CRLF or CR.
 func Decode(raw []byte) ([]byte, error) {
-	text := raw
-	if wide := wideEncoding(raw); wide != nil {
-		var err error
-		if text, err = wide.NewDecoder().Bytes(raw); err != nil || bytes.ContainsRune(text, utf8.RuneError) {
-			return nil, errors.New("damaged UTF-16 or UTF-32 text; save it as UTF-8")
-		}
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), raw)
+	if err != nil {
+		return nil, err
 	}
-	text = bytes.TrimLeft(text, "\ufeff")
-	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
-	text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
-	// Old Windows tools end a file with Ctrl-Z.
-	text = bytes.TrimRight(text, "\x1a")
-	number := 0
-	for line := range bytes.Lines(text) {
-		number++
-		if bytes.IndexByte(line, 0) >= 0 {
-			return nil, fmt.Errorf("line %d holds a NUL byte, so this is not a text file", number)
-		}
-		if !utf8.Valid(line) {
-			return nil, fmt.Errorf("line %d is not valid UTF-8; save the file with the UTF-8 encoding", number)
-		}
+	text = lineEnd.ReplaceAll(text, []byte("\n"))
+	// The decoder turns what it cannot read into U+FFFD.
+	if at := bytes.IndexAny(text, "\x00\x1a\ufffd"); at >= 0 {
+		char, _ := utf8.DecodeRune(text[at:])
+		return nil, fmt.Errorf("line %d %s; save the file as plain UTF-8", 1+bytes.Count(text[:at], []byte("\n")), notText[char])
 	}
 	return text, nil
 }
 
-// wideEncoding recognises UTF-16 and UTF-32 by the byte order mark, or else by
-// the zero bytes of a first character that is ASCII.
-func wideEncoding(raw []byte) encoding.Encoding {
-	starts := func(mark string) bool { return bytes.HasPrefix(raw, []byte(mark)) }
-	switch {
-	case starts("\xff\xfe\x00\x00"):
-		return utf32.UTF32(utf32.LittleEndian, utf32.IgnoreBOM)
-	case starts("\x00\x00\xfe\xff"):
-		return utf32.UTF32(utf32.BigEndian, utf32.IgnoreBOM)
-	case starts("\xff\xfe"), len(raw) >= 4 && raw[0] != 0 && raw[1] == 0 && raw[3] == 0:
-		return unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
-	case starts("\xfe\xff"), len(raw) >= 4 && raw[0] == 0 && raw[1] != 0 && raw[2] == 0:
-		return unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
+var (
+	lineEnd = regexp.MustCompile(`\r\n?`)
+	notText = map[rune]string{
+		0:              "holds a NUL byte, so this is not a text file, or it is UTF-32, or UTF-16 without a byte order mark",
+		0x1a:           "holds a Ctrl-Z character",
+		utf8.RuneError: "is not valid UTF-8, or is damaged UTF-16",
 	}
-	return nil
-}
+)

@@ -10,16 +10,13 @@ import (
 
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
 )
 
 func TestEveryEncodingAndLineEndReadsAlike(t *testing.T) {
 	const clean = "name: café 🚪\nport: 22\n"
 	for _, codec := range []encoding.Encoding{
 		unicode.UTF8, unicode.UTF8BOM,
-		unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM),
-		unicode.UTF16(unicode.BigEndian, unicode.UseBOM), unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM),
-		utf32.UTF32(utf32.LittleEndian, utf32.UseBOM), utf32.UTF32(utf32.BigEndian, utf32.UseBOM),
+		unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), unicode.UTF16(unicode.BigEndian, unicode.UseBOM),
 	} {
 		for _, end := range []string{"\n", "\r\n", "\r"} {
 			raw, err := codec.NewEncoder().String(strings.ReplaceAll(clean, "\n", end))
@@ -36,10 +33,14 @@ func TestEveryEncodingAndLineEndReadsAlike(t *testing.T) {
 func TestWhatIsNoTextIsRefusedWithItsCause(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "file")
 	for raw, want := range map[string]string{
-		"a\ncaf\xe9\n":          "line 2 is not valid UTF-8",
-		"\x7fELF\x02\x01\x00":   "not a text file",
-		"\xff\xfea\x00\x00\xd8": "damaged UTF-16",
-		strings.Repeat("a", 33): "limit of 32 bytes",
+		"a\ncaf\xe9\n":                  "line 2 is not valid UTF-8",
+		"\x7fELF\x02\x01\x00":           "not a text file",
+		"\xff\xfea\x00\x00\xd8":         "damaged UTF-16",
+		"\xff\xfe\x00\x00a\x00\x00\x00": "UTF-32",
+		"a\x00:\x00":                    "UTF-16 without a byte order mark",
+		"a: b\r\n\x1a":                  "line 2 holds a Ctrl-Z",
+		"\xef\xbb\xbfcaf\xe9":           "line 1 is not valid UTF-8",
+		strings.Repeat("a", 33):         "limit of 32 bytes",
 	} {
 		if err := os.WriteFile(path, []byte(raw), 0o600); err != nil {
 			t.Fatal(err)

@@ -16,10 +16,8 @@ var (
 	yamlError = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 	// The parser takes these for part of a key, or complains of something else.
 	oddBlank  = regexp.MustCompile(`^[ -]*([\w"'+./-]+:)?[\x{a0}\x{2007}\x{202f}\x{3000}]`)
-	tabIndent = regexp.MustCompile(`^ *\t\s*[^#\s]`)
+	tabIndent = regexp.MustCompile(`^ *\t`)
 	fence     = regexp.MustCompile("^ *```")
-	// Editors leave tabs on lines that hold nothing else, or only a comment.
-	idleTabs = regexp.MustCompile(`(?m)^ *\t[ \t]*(#.*)?$`)
 )
 
 // ParseYAML returns the root of each document in decoded text that is not
@@ -28,24 +26,13 @@ func ParseYAML(name string, text []byte) ([]*yaml.Node, error) {
 	if line := firstMatch(text, oddBlank); line > 0 {
 		return nil, fmt.Errorf("%s:%d: holds a no-break space, as text copied from a web page often does; use plain blanks", name, line)
 	}
-	documents, err := parseDocuments(text)
-	if err != nil && idleTabs.Match(text) {
-		documents, err = parseDocuments(idleTabs.ReplaceAll(text, nil))
-	}
-	if err != nil {
-		return nil, explainYAML(name, text, err)
-	}
-	return documents, nil
-}
-
-func parseDocuments(text []byte) ([]*yaml.Node, error) {
 	var documents []*yaml.Node
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return documents, nil
 		} else if err != nil {
-			return nil, err
+			return nil, explainYAML(name, text, err)
 		}
 		if len(document.Content) > 0 && document.Content[0].ShortTag() != "!!null" {
 			documents = append(documents, document.Content[0])
