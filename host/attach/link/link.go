@@ -106,7 +106,12 @@ func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger
 	}))
 	lc.Append(fx.StartHook(l.trust.learn))
 	lc.Append(background.Hook(l.trust.follow))
-	lc.Append(background.Hook(l.awaitFirstSession))
+	lc.Append(background.Hook(func(ctx context.Context) {
+		if l.client.AwaitSession(ctx) {
+			l.upAt = time.Now()
+			close(l.up)
+		}
+	}))
 	lc.Append(background.Hook(func(ctx context.Context) {
 		select {
 		case <-l.authorizer.Informed():
@@ -115,13 +120,6 @@ func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger
 		}
 		l.client.Run(ctx)
 	}))
-}
-
-func (l *Link) awaitFirstSession(ctx context.Context) {
-	if l.client.AwaitSession(ctx) {
-		l.upAt = time.Now()
-		close(l.up)
-	}
 }
 
 // Up is closed once a first session has opened.

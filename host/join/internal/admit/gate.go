@@ -2,6 +2,7 @@ package admit
 
 import (
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"log/slog"
 	"net/http"
 
@@ -32,29 +33,27 @@ func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Regi
 
 // Node returns the name of the node whose certificate the request came with.
 func (g *Gate) Node(r *http.Request) (string, error) {
-	cert, err := g.certificate(r)
-	if err != nil {
-		return "", err
-	}
-	return cert.Subject.CommonName, nil
+	node, err := g.certified(r)
+	return node.CommonName, err
 }
 
-func (g *Gate) certificate(r *http.Request) (*x509.Certificate, error) {
+// certified returns the subject of a node's certificate: its name, and its record's ID as the serial number.
+func (g *Gate) certified(r *http.Request) (none pkix.Name, _ error) {
 	if r.TLS == nil || len(r.TLS.PeerCertificates) == 0 {
-		return nil, wire.Refuse(http.StatusUnauthorized, "the request has no node certificate; a node gets one when it joins with a token")
+		return none, wire.Refuse(http.StatusUnauthorized, "the request has no node certificate; a node gets one when it joins with a token")
 	}
 	cert := r.TLS.PeerCertificates[0]
 	if err := g.agentCA.Verify(cert, x509.ExtKeyUsageClientAuth); err != nil {
-		return nil, wire.Refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)
+		return none, wire.Refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)
 	}
 	held, err := g.registry.holds(r.Context(), cert.Subject.CommonName, cert.Subject.SerialNumber)
 	if err != nil {
-		return nil, wire.AsRefusal(err)
+		return none, wire.AsRefusal(err)
 	}
 	if !held {
-		return nil, wire.Refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
+		return none, wire.Refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
 	}
-	return cert, nil
+	return cert.Subject, nil
 }
 
 // Servers passes on only the requests that carry the server token.

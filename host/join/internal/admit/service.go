@@ -102,11 +102,8 @@ func (s *Service) credential(r *http.Request) (credential, error) {
 		bearer, err := tokens.Identify(s.gate.TokenGate, r)
 		return credential{serverToken: bearer.Server}, err
 	}
-	cert, err := s.gate.certificate(r)
-	if err != nil {
-		return credential{}, err
-	}
-	return credential{nodeID: cert.Subject.SerialNumber}, nil
+	node, err := s.gate.certified(r)
+	return credential{nodeID: node.SerialNumber}, err
 }
 
 // issue signs each key whose purpose is known, so that a newer node can join an older server.
