@@ -58,6 +58,9 @@ func daemonCommand(role config.Role, run daemonFunc, cmd *cobra.Command) *cobra.
 			return err
 		}
 		defer lock.Close()
+		if err := cfg.RecordFirstStart(); err != nil {
+			return err
+		}
 		log := logging.New(cmd.ErrOrStderr(), cfg.LogFormat, cfg.Debug)
 		logging.Capture(log)
 		return run(cmd.Context(), cfg, lock.Dir, log)

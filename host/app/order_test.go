@@ -89,6 +89,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			admin socket
 			child programs
 			config reload
+			firewall check
 			metrics port
 			access log
 			certificate renewal

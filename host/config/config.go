@@ -31,6 +31,7 @@ type Config struct {
 	env    map[string]string  // the POSTERN_* variables that set a key
 	files  []string
 	source source
+	first  firstStart
 }
 
 // Common holds the keys of both roles.
@@ -43,6 +44,7 @@ type Common struct {
 	Server          string       `key:"server" short:"s" kind:"server" help:"URL of a server to join, such as https://192.0.2.10:6443"`
 	NodeName        string       `key:"node-name" kind:"dns" shown:"the host name" help:"Name of this node"`
 	NodeIP          []netip.Addr `key:"node-ip" short:"i" shown:"the address of the default route" help:"Internal addresses of this node, at most one of each family"`
+	FlannelIface    string       `key:"flannel-iface" kind:"word" shown:"that of node-ip" help:"Interface that carries pod traffic between nodes; without node-ip, its addresses are the node's"`
 	NodeExternalIP  []netip.Addr `key:"node-external-ip" help:"External addresses of this node"`
 	NodeInternalDNS []string     `key:"node-internal-dns" kind:"dns" split:"true" help:"Internal DNS names of this node"`
 	NodeExternalDNS []string     `key:"node-external-dns" kind:"dns" split:"true" help:"External DNS names of this node"`
@@ -61,7 +63,7 @@ type Node struct {
 	PauseImage               string      `key:"pause-image" default:"registry.k8s.io/pause:3.10" kind:"word" help:"Image of each pod's sandbox"`
 	CNIBinDir                string      `key:"cni-bin-dir" kind:"path" shown:"where distributions put them" help:"Directory of the CNI plugins"`
 	ResolvConf               string      `key:"resolv-conf" kind:"path" shown:"the host's" help:"Resolver file that the kubelet gives to pods"`
-	KubeletArg               []string    `key:"kubelet-arg" kind:"arg" help:"Extra kubelet flags, as name=value; they override Postern's"`
+	KubeletArg               []string    `key:"kubelet-arg" kind:"arg" help:"Extra kubelet flags, as name=value"`
 	KubeProxyArg             []string    `key:"kube-proxy-arg" kind:"arg" help:"Extra kube-proxy flags, as name=value"`
 	DisableKubeProxy         bool        `key:"disable-kube-proxy" help:"Do not run kube-proxy"`
 }
@@ -75,8 +77,8 @@ type ControlPlane struct {
 	TLSSAN                   []string       `key:"tls-san" kind:"san" split:"true" help:"Further names and addresses in the server's certificates"`
 	AgentToken               string         `key:"agent-token" secret:"true" shown:"made at first start" help:"Secret that joins agents but not servers"`
 	AgentTokenFile           string         `key:"agent-token-file" kind:"path" help:"File that holds the agent token"`
-	ClusterCIDR              []netip.Prefix `key:"cluster-cidr" default:"10.42.0.0/16" help:"Networks of pods, at most one of each family"`
-	ServiceCIDR              []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family"`
+	ClusterCIDR              []netip.Prefix `key:"cluster-cidr" default:"10.42.0.0/16" help:"Networks of pods, at most one of each family; fd00:42::/56 by default where the first node address or service-cidr is IPv6"`
+	ServiceCIDR              []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family; fd00:43::/112 by default where the pods' is IPv6"`
 	ClusterDNS               []netip.Addr   `key:"cluster-dns" shown:"the tenth address of each service-cidr" help:"Addresses of the cluster's DNS Service"`
 	ClusterDomain            string         `key:"cluster-domain" default:"cluster.local" kind:"dns" help:"DNS domain of the cluster"`
 	FlannelBackend           string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,none" help:"How pod traffic travels between nodes; none leaves it to your CNI"`
@@ -84,11 +86,12 @@ type ControlPlane struct {
 	DisableAgent             bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
 	WriteKubeconfig          string         `key:"write-kubeconfig" short:"o" kind:"path" help:"Where to write the admin kubeconfig"`
 	WriteKubeconfigMode      fs.FileMode    `key:"write-kubeconfig-mode" default:"0600" help:"Octal file mode of the admin kubeconfig"`
-	KubeAPIServerArg         []string       `key:"kube-apiserver-arg" kind:"arg" help:"Extra kube-apiserver flags, as name=value; they override Postern's"`
+	KubeAPIServerArg         []string       `key:"kube-apiserver-arg" kind:"arg" help:"Extra kube-apiserver flags, as name=value"`
 	KubeControllerManagerArg []string       `key:"kube-controller-manager-arg" kind:"arg" help:"Extra kube-controller-manager flags, as name=value"`
 	KubeSchedulerArg         []string       `key:"kube-scheduler-arg" kind:"arg" help:"Extra kube-scheduler flags, as name=value"`
 	DisableScheduler         bool           `key:"disable-scheduler" help:"Do not run kube-scheduler"`
 	DisableControllerManager bool           `key:"disable-controller-manager" help:"Do not run kube-controller-manager"`
+	DisableCloudController   bool           `key:"disable-cloud-controller" help:"Leave to your cloud controller the addresses of each node whose kubelet-arg has cloud-provider=external"`
 	CertificateLifetime      time.Duration  `key:"certificate-lifetime" default:"8760h" help:"How long the certificates that this server issues are valid"`
 }
 

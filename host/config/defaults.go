@@ -25,6 +25,9 @@ func (c *Config) fillDefaults() (err error) {
 			return err
 		}
 	}
+	if c.first, err = c.readFirstStart(); err != nil {
+		return err
+	}
 	if c.NodeName == "" {
 		host, _ := os.Hostname()
 		if c.NodeName, err = normalDNSName(host); err != nil && c.Role != RoleClient && !c.source.elsewhere {
@@ -42,6 +45,8 @@ func (c *Config) fillDefaults() (err error) {
 	if c.Attached() {
 		mode, port = ModeCluster, attachedSupervisorPort
 		c.forgetDefaultNetworks()
+	} else {
+		c.defaultNetworks()
 	}
 	c.EgressSelectorMode, c.SupervisorPort = cmp.Or(c.EgressSelectorMode, mode), cmp.Or(c.SupervisorPort, port)
 	if len(c.ClusterDNS) == 0 {

@@ -45,7 +45,7 @@ func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 		{file("server: https://a.test:6443,https://b.test:6443"), "config.yaml:1: server"},
 		{host{role: RoleAgent}, "an agent needs a server"},
 		{file("cluster-cidr: 10.0.0.0/8"), "config.yaml:1: cluster-cidr: service-cidr 10.43.0.0/16 overlaps"},
-		{file("cluster-cidr: fd00::/56"), "same IP family"},
+		{file("cluster-cidr: fd00::/56\nservice-cidr: 10.43.0.0/16"), "same IP family"},
 		{file("cluster-dns: 10.1.1.1"), "outside service-cidr"},
 		{file("service-cidr: 10.43.0.0/30"), "too small"},
 		{file("flannel-backend: wireguard-native"), "not one of vxlan, host-gw, none"},

@@ -24,6 +24,7 @@ func (c *Config) validate() []error {
 		}
 	}
 	c.validateAttachment(refuse)
+	c.validateArgs(refuse)
 	if c.Role == RoleAgent {
 		if c.Server == "" && !c.source.elsewhere {
 			refuse("server", "an agent needs a server to join; set it, as in --server https://192.0.2.10:6443")

@@ -16,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/kubeconfig"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
@@ -117,7 +118,11 @@ func (c *ControlPlane) StartAPI() (err error) {
 	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.cfg.EgressSocket), 0o600); err != nil {
 		return err
 	}
-	c.api, err = c.start(apiServer, c.apiServerArgs(), 8*time.Second)
+	flags, err := c.apiServerFlags(c.store.Access())
+	if err != nil {
+		return err
+	}
+	c.api, err = c.start(apiServer, flags, 8*time.Second)
 	return err
 }
 
@@ -135,10 +140,10 @@ func (c *ControlPlane) StartComponents(ctx context.Context) error {
 	}
 	c.log.Info("API server is ready", "kubeconfig", c.Kubeconfig())
 	for _, component := range []struct {
-		name string
-		leaf *pki.Leaf
-		args func(kubeconfig string) []string
-	}{{controllerManager, c.certs.manager, c.managerArgs}, {scheduler, c.certs.scheduler, c.schedulerArgs}} {
+		name  string
+		leaf  *pki.Leaf
+		flags func(kubeconfig string) (cmdline.Flags, error)
+	}{{controllerManager, c.certs.manager, c.managerFlags}, {scheduler, c.certs.scheduler, c.schedulerFlags}} {
 		if _, enabled := c.programs[component.name]; !enabled {
 			continue
 		}
@@ -146,7 +151,11 @@ func (c *ControlPlane) StartComponents(ctx context.Context) error {
 		if err := c.access(component.leaf).Write(path); err != nil {
 			return err
 		}
-		child, err := c.start(component.name, component.args(path), 3*time.Second)
+		flags, err := component.flags(path)
+		if err != nil {
+			return err
+		}
+		child, err := c.start(component.name, flags, 3*time.Second)
 		if err != nil {
 			return err
 		}
@@ -162,14 +171,9 @@ func (c *ControlPlane) StopComponents(ctx context.Context) {
 	}
 }
 
-func (c *ControlPlane) start(name string, args []string, grace time.Duration) (*process.Child, error) {
-	cfg := c.cfg
-	exceptions := []string{".svc", "." + cfg.ClusterDomain, nodeinfo.JoinCIDRs(cfg.ClusterCIDR), nodeinfo.JoinCIDRs(cfg.ServiceCIDR), c.ports.Direct().Addr().String()}
-	if name == apiServer {
-		// A node may have any address or name, and none must be sent to a proxy.
-		exceptions = []string{"*"}
-	}
-	return c.children.Start(process.Spec{Name: name, Path: c.programs[name], Args: args, Env: process.NoProxy(exceptions...), Grace: grace})
+func (c *ControlPlane) start(name string, flags cmdline.Flags, grace time.Duration) (*process.Child, error) {
+	env := process.NoProxy(c.proxyExceptions(name, flags)...)
+	return c.children.Start(process.Spec{Name: name, Path: c.programs[name], Args: flags.Args(), Env: env, Grace: grace})
 }
 
 func (c *ControlPlane) probe(ctx context.Context) error {

@@ -1,24 +1,31 @@
 package controlplane
 
 import (
+	"cmp"
+	"encoding/json"
 	"fmt"
+	"net"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
-	"github.com/postern-project/postern/host/process"
 )
 
-func (c *ControlPlane) apiServerArgs() []string {
-	cfg, a, etcd := c.cfg, c.authorities, c.store.Access()
+func (c *ControlPlane) apiServerDefaults(etcd datastore.Access) map[string]string {
+	cfg, a := c.cfg, c.authorities
 	bind := "::"
 	if direct := c.ports.Direct(); c.ports.Inner.IsValid() || c.ports.Bind.IsValid() {
 		bind = direct.Addr().String()
 	}
-	flags := map[string]string{
+	return map[string]string{
 		"bind-address":      bind,
 		"secure-port":       strconv.Itoa(int(c.ports.Direct().Port())),
 		"advertise-address": c.ports.Advertised.String(),
+		// Discovery documents, such as OIDC's, would name the inner port.
+		"external-hostname": c.ports.Advertised.String(),
 		// It would publish its inner port. Postern keeps those endpoints instead, one for each live server.
 		"endpoint-reconciler-type": "none",
 		// Otherwise open watches hold up a stop for a minute.
@@ -58,15 +65,71 @@ func (c *ControlPlane) apiServerArgs() []string {
 		"requestheader-group-headers":        "X-Remote-Group",
 		"requestheader-extra-headers-prefix": "X-Remote-Extra-",
 	}
-	// The API server refuses the two together.
-	if process.Value(process.Args(nil, cfg.KubeAPIServerArg), "authorization-config") != "" {
+}
+
+// apiServerFlags keeps what Postern needs in each flag that can hold the user's value beside ours.
+// Package config has refused the flags that cannot.
+func (c *ControlPlane) apiServerFlags(etcd datastore.Access) (cmdline.Flags, error) {
+	ours := c.apiServerDefaults(etcd)
+	flags := cmdline.Merge(ours, c.cfg.KubeAPIServerArg)
+	for _, name := range []string{"enable-admission-plugins", "authorization-mode",
+		"requestheader-username-headers", "requestheader-group-headers", "requestheader-extra-headers-prefix"} {
+		flags.Include(name, strings.Split(ours[name], ",")...)
+	}
+	// An empty list allows any name.
+	if flags.Value("requestheader-allowed-names") != "" {
+		flags.Include("requestheader-allowed-names", frontProxyName)
+	}
+	// Tokens that are already in pods must stay valid, and so must those that are signed from now on.
+	for _, file := range []string{c.authorities.ServiceKeyFile, flags.Value("service-account-signing-key-file")} {
+		if file != "" && !slices.Contains(flags["service-account-key-file"], file) {
+			flags["service-account-key-file"] = append(flags["service-account-key-file"], file)
+		}
+	}
+	host := cmp.Or(flags.Value("external-hostname"), ours["external-hostname"])
+	if _, _, err := net.SplitHostPort(host); err != nil {
+		flags.Set("external-hostname", net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(c.ports.API))))
+	}
+	// The API server refuses a flag together with the file that says the same.
+	if flags.Value("authorization-config") != "" {
 		delete(flags, "authorization-mode")
 	}
-	if process.Value(process.Args(nil, cfg.KubeAPIServerArg), "authentication-config") != "" {
+	authentication, err := readAuthentication(flags)
+	if err != nil {
+		return nil, fmt.Errorf("kube-apiserver-arg authentication-config: %w", err)
+	}
+	if authentication.Anonymous != nil && !cmdline.Parse(c.cfg.KubeAPIServerArg).Has("anonymous-auth") {
 		delete(flags, "anonymous-auth")
 	}
-	return process.Args(flags, cfg.KubeAPIServerArg)
+	for _, name := range []string{"client-ca-file", "requestheader-client-ca-file", "kubelet-certificate-authority"} {
+		if err := flags.IncludeCA(name, ours[name], c.mergedFile(name+".crt")); err != nil {
+			return nil, fmt.Errorf("kube-apiserver-arg %w", err)
+		}
+	}
+	return flags, nil
 }
+
+// authenticationConfig is what Postern needs to know of an AuthenticationConfiguration.
+type authenticationConfig struct {
+	Anonymous *struct{} `yaml:"anonymous"`
+	JWT       []struct {
+		Issuer struct {
+			URL                string `yaml:"url"`
+			DiscoveryURL       string `yaml:"discoveryURL"`
+			EgressSelectorType string `yaml:"egressSelectorType"`
+		} `yaml:"issuer"`
+	} `yaml:"jwt"`
+}
+
+func readAuthentication(flags cmdline.Flags) (authenticationConfig, error) {
+	if flags.Value("authentication-config") == "" {
+		return authenticationConfig{}, nil
+	}
+	return cmdline.ReadConfig[authenticationConfig](flags.Value("authentication-config"))
+}
+
+// mergedFile is where a user's file goes, together with what Postern adds to it.
+func (c *ControlPlane) mergedFile(name string) string { return c.dir.Path("server", "merged", name) }
 
 // componentFlags are those that the controller manager and the scheduler share.
 func componentFlags(kubeconfig string) map[string]string {
@@ -79,7 +142,7 @@ func componentFlags(kubeconfig string) map[string]string {
 	}
 }
 
-func (c *ControlPlane) managerArgs(kubeconfig string) []string {
+func (c *ControlPlane) managerFlags(kubeconfig string) (cmdline.Flags, error) {
 	a, flags := c.authorities, componentFlags(kubeconfig)
 	flags["use-service-account-credentials"] = "true"
 	flags["service-account-private-key-file"] = a.ServiceKeyFile
@@ -97,11 +160,20 @@ func (c *ControlPlane) managerArgs(kubeconfig string) []string {
 	} {
 		flags["cluster-signing-"+signer+"-cert-file"], flags["cluster-signing-"+signer+"-key-file"] = ca[0], ca[1]
 	}
-	return process.Args(flags, c.cfg.KubeControllerManagerArg)
+	merged := cmdline.Merge(flags, c.cfg.KubeControllerManagerArg)
+	if err := merged.IncludeCA("root-ca-file", a.Server.CertFile, c.mergedFile("root-ca-file.crt")); err != nil {
+		return nil, fmt.Errorf("kube-controller-manager-arg %w", err)
+	}
+	return merged, nil
 }
 
-func (c *ControlPlane) schedulerArgs(kubeconfig string) []string {
-	return process.Args(componentFlags(kubeconfig), c.cfg.KubeSchedulerArg)
+func (c *ControlPlane) schedulerFlags(kubeconfig string) (cmdline.Flags, error) {
+	flags := cmdline.Merge(componentFlags(kubeconfig), c.cfg.KubeSchedulerArg)
+	defaults := map[string]json.RawMessage{"clientConnection.kubeconfig": cmdline.Quote(flags.Value("kubeconfig"))}
+	if err := flags.CompleteConfig(defaults, c.mergedFile("kube-scheduler.json")); err != nil {
+		return nil, fmt.Errorf("kube-scheduler-arg %w", err)
+	}
+	return flags, nil
 }
 
 func (c *ControlPlane) egressSelectorFile() string {

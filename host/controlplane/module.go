@@ -6,9 +6,11 @@ import (
 
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/firewall"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -21,7 +23,11 @@ var Preflight = fx.Module("controlplane-preflight", fx.Provide(FindPrograms, New
 
 // Module provides the API client, and launches the API server once the egress socket is open.
 var Module = fx.Module("controlplane",
-	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, check),
+	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, check, newFirewallWatcher, firewallCheck),
+	fx.Invoke(func(lc fx.Lifecycle, w *firewall.Watcher) {
+		// Before the datastore, which would wait in silence for servers that cannot reach it.
+		startup.Add(lc, startup.Step{Name: "firewall check", Gives: startup.Base}).Append(background.Hook(w.Run))
+	}),
 	fx.Invoke(func(lc fx.Lifecycle, _ *egress.Proxy, c *ControlPlane) {
 		needs := startup.DatastoreUp | startup.SupervisorListening | startup.EgressListening
 		startup.Add(lc, startup.Step{Name: "API server", Needs: needs, Gives: startup.APIServerLaunched}).Append(fx.StartStopHook(c.StartAPI, c.StopAPI))

@@ -9,8 +9,8 @@ import (
 	"strconv"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
-	"github.com/postern-project/postern/host/process"
 )
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -36,11 +36,8 @@ func NewPorts(cfg *config.Config, node nodeinfo.Description) (Ports, error) {
 	if err := checkFree(p.Listen(p.API), "set another https-listen-port"); err != nil || p.API != p.Supervisor {
 		return p, err
 	}
-	if text := process.Value(process.Args(nil, cfg.KubeAPIServerArg), "secure-port"); text != "" {
-		port, err := strconv.ParseUint(text, 10, 16)
-		if err != nil || port == 0 || uint16(port) == p.API {
-			return p, fmt.Errorf("kube-apiserver-arg secure-port=%q must be a port other than https-listen-port, which is the one to set for clients", text)
-		}
+	if text := cmdline.Parse(cfg.KubeAPIServerArg).Value("secure-port"); text != "" {
+		port, _ := strconv.ParseUint(text, 10, 16) // the configuration has checked it
 		p.Inner = netip.AddrPortFrom(loopback, uint16(port))
 		return p, checkFree(p.Inner.String(), "give kube-apiserver-arg another secure-port")
 	}

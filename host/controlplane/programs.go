@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/unixsock"
 )
@@ -41,9 +42,9 @@ func FindPrograms(cfg *config.Config) (Programs, error) {
 		if programs[program.name], err = process.Find(cfg.KubeBinDir, program.name); err != nil {
 			return nil, err
 		}
-		args := process.Args(nil, program.args)
-		if port := cmp.Or(process.Value(args, "secure-port"), program.port); port != "" && port != "0" {
-			address := net.JoinHostPort(cmp.Or(process.Value(args, "bind-address"), loopback.String()), port)
+		flags := cmdline.Parse(program.args)
+		if port := cmp.Or(flags.Value("secure-port"), program.port); port != "" && port != "0" {
+			address := net.JoinHostPort(cmp.Or(flags.Value("bind-address"), loopback.String()), port)
 			if err := checkFree(address, "set "+program.name+"-arg to secure-port=PORT"); err != nil {
 				return nil, err
 			}

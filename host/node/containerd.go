@@ -4,18 +4,28 @@ package node
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"encoding/json"
+	"fmt"
+	"regexp"
+	goruntime "runtime"
 	"text/template"
+	"time"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
+	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/process"
 )
 
 // containerdSettings is all that varies in containerd's configuration.
 type containerdSettings struct {
-	Root, State, Socket   string
-	PauseImage            string
-	Snapshotter           string
-	CNIBinDir, CNIConfDir string
+	Root, State, Socket, NRISocket string
+	Platform                       string
+	PauseImage                     string
+	Snapshotter                    string
+	CNIBinDir, CNIConfDir          string
 	// OwnNetwork keeps pods' network namespaces with our state. Other CNIs look for them in /var/run/netns.
 	OwnNetwork    bool
 	SystemdCgroup bool
@@ -37,6 +47,8 @@ address = {{quote .Socket}}
 sandbox_image = {{quote .PauseImage}}
 restrict_oom_score_adj = {{.RestrictOOM}}
 netns_mounts_under_state_dir = {{.OwnNetwork}}
+enable_unprivileged_ports = true
+enable_unprivileged_icmp = true
 stream_server_address = "127.0.0.1"
 stream_server_port = "0"
 
@@ -56,7 +68,16 @@ conf_dir = {{quote .CNIConfDir}}
 
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = "/etc/containerd/certs.d"
-`))
+
+# At its default path, this socket would replace that of the machine's own containerd.
+[plugins."io.containerd.nri.v1.nri"]
+socket_path = {{quote .NRISocket}}
+{{if ne .Snapshotter "overlayfs"}}
+# From 2.1 this plugin pulls images, and by default it unpacks only for overlayfs.
+[[plugins."io.containerd.transfer.v1.local".unpack_config]]
+platform = {{quote .Platform}}
+snapshotter = {{quote .Snapshotter}}
+{{end}}`))
 
 // tomlString relies on every JSON escape that Go writes being one in TOML too.
 func tomlString(s string) (string, error) {
@@ -72,4 +93,87 @@ func (s containerdSettings) render() ([]byte, error) {
 
 func containerdSpec(l layout) process.Spec {
 	return process.Spec{Name: "containerd", Path: "containerd", Args: []string{"--config", l.containerdConfig()}}
+}
+
+func (n *Node) startContainerd(ctx context.Context) error {
+	settings := containerdSettings{
+		Root: n.layout.containerdRoot(), State: n.layout.containerdState(), Socket: n.runtime.socket, NRISocket: n.layout.nriSocket(),
+		PauseImage: n.cfg.PauseImage, Platform: "linux/" + goruntime.GOARCH,
+		CNIBinDir: n.machine.cniBinDir, CNIConfDir: n.cniConfDir(), OwnNetwork: n.ownsNetwork(),
+		SystemdCgroup: n.ownSystemdCgroup(), RestrictOOM: n.machine.restrictOOM,
+	}
+	if !n.ownsNetwork() {
+		settings.CNIBinDir = cmp.Or(n.cfg.CNIBinDir, userCNIBinDir)
+	}
+	var err error
+	if n.snapshotter, err = n.chooseSnapshotter(); err != nil {
+		return err
+	}
+	settings.Snapshotter = n.snapshotter
+	text, err := settings.render()
+	if err == nil {
+		err = atomicfile.Write(n.layout.containerdConfig(), text, 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	spec := containerdSpec(n.layout)
+	spec.Env = process.PrefixedProxy("CONTAINERD_", n.proxyExceptions()...)
+	if _, err = n.start(spec); err == nil {
+		n.checkVersions(ctx)
+	}
+	return err
+}
+
+// ownSystemdCgroup is the cgroup driver of our own containerd, which must be the kubelet's.
+func (n *Node) ownSystemdCgroup() bool {
+	if driver := n.cfg.KubeletCgroupDriver(); driver != "" {
+		return driver == "systemd"
+	}
+	return hasSystemd()
+}
+
+func (n *Node) chooseSnapshotter() (string, error) {
+	works, err := overlayWorks(n.layout.containerdRoot())
+	if works || err != nil {
+		return "overlayfs", err
+	}
+	n.log.Warn("The data directory cannot hold overlay mounts, so each container gets a full copy of its image", "dir", n.layout.containerdRoot())
+	return "native", nil
+}
+
+// oldestContainerd is, for each Kubernetes release, the oldest series that containerd's makers test with it.
+var oldestContainerd = map[uint]string{34: "1.6", 35: "1.7", 36: "2.2", 37: "2.3"}
+
+var versionWord = regexp.MustCompile(`\sv?(\d+\.\d+)\.\d`)
+
+// checkVersions only warns, since other pairs often work.
+func (n *Node) checkVersions(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	containerd, _ := process.Output(ctx, nil, "containerd", "--version")
+	kubelet, _ := process.Output(ctx, nil, n.machine.kubelet, "--version")
+	if advice := versionAdvice(containerd, kubelet); advice != "" {
+		n.log.Warn(advice)
+	}
+}
+
+// versionAdvice takes what the two programs print for --version, and returns "" unless containerd is too old.
+func versionAdvice(containerd, kubelet string) string {
+	parse := func(text string) *version.Version {
+		if match := versionWord.FindStringSubmatch(text); match != nil {
+			v, _ := version.ParseGeneric(match[1])
+			return v
+		}
+		return nil
+	}
+	have, kubernetes := parse(containerd), parse(kubelet)
+	if have == nil || kubernetes == nil {
+		return ""
+	}
+	oldest, known := oldestContainerd[kubernetes.Minor()]
+	if !known || have.AtLeast(version.MustParseGeneric(oldest)) {
+		return ""
+	}
+	return fmt.Sprintf("containerd %s is not tested with Kubernetes %s; install containerd %s or later", have, kubernetes, oldest)
 }

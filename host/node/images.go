@@ -39,8 +39,8 @@ type importer struct {
 	socket string
 	// snapshotter is empty for containerd's default.
 	snapshotter string
-	// ledger is a file that remembers what each archive held, so that a restart need not read gigabytes again.
-	ledger string
+	// record is a file that remembers what each archive held, so that a restart need not read gigabytes again.
+	record string
 	log    *slog.Logger
 }
 
@@ -64,8 +64,8 @@ func (im importer) run(ctx context.Context) error {
 	}
 	present := strings.Fields(listed)
 	var before map[string]imported
-	if text, err := os.ReadFile(im.ledger); err == nil {
-		_ = json.Unmarshal(text, &before) // a damaged ledger costs only time
+	if text, err := os.ReadFile(im.record); err == nil {
+		_ = json.Unmarshal(text, &before) // a damaged record costs only time
 	}
 	after := map[string]imported{}
 	var errs []error
@@ -91,7 +91,7 @@ func (im importer) run(ctx context.Context) error {
 	}
 	text, err := json.Marshal(after)
 	if err == nil {
-		err = atomicfile.Write(im.ledger, text, 0o600)
+		err = atomicfile.Write(im.record, text, 0o600)
 	}
 	return errors.Join(append(errs, err)...)
 }

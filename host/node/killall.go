@@ -51,7 +51,7 @@ func KillAll(ctx context.Context, dataDir string) (Killed, error) {
 	} else if !exists(l.run) {
 		return Killed{}, fmt.Errorf("%s is not a Postern data directory: give the node's with --data-dir", dataDir)
 	}
-	f, err := l.footprint()
+	f, err := l.readRecord()
 	if errors.Is(err, fs.ErrNotExist) {
 		return Killed{}, nil
 	}
@@ -63,7 +63,7 @@ func KillAll(ctx context.Context, dataDir string) (Killed, error) {
 	return k.remove(ctx, l, f)
 }
 
-func (k Killed) remove(ctx context.Context, l layout, f footprint) (Killed, error) {
+func (k Killed) remove(ctx context.Context, l layout, f runRecord) (Killed, error) {
 	var err error
 	// Another runtime's pods can be told from a later node's only while the kubelet's directory is ours.
 	if f.RuntimeSocket == "" || k.Network {
@@ -103,7 +103,7 @@ func (k Killed) remove(ctx context.Context, l layout, f footprint) (Killed, erro
 }
 
 // stopPods goes through the runtime, which runs each container's stop signal and removes its cgroups.
-func stopPods(ctx context.Context, l layout, f footprint) (int, error) {
+func stopPods(ctx context.Context, l layout, f runRecord) (int, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
 	client, err := dialRuntime(cmp.Or(f.RuntimeSocket, l.containerdSocket()))

@@ -4,16 +4,19 @@ package node
 
 import (
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/postern-project/postern/host/agent"
 	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/cmdline"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
-	"github.com/postern-project/postern/host/process"
 )
 
 // kubeletConfig is the part of KubeletConfiguration that we set. The format's
@@ -56,6 +59,9 @@ func parseTaint(text string) taint {
 	return taint{Key: key, Value: value, Effect: effect}
 }
 
+// collidesWith reports whether a Node can have only one of the two.
+func (t taint) collidesWith(other taint) bool { return t.Key == other.Key && t.Effect == other.Effect }
+
 // kubeletBind is the address that bind-address gives the kubelet, or empty for all.
 // A server dials its own kubelet at the node's address, so there no other will do.
 func kubeletBind(cfg *config.Config, self nodeinfo.Description) string {
@@ -65,7 +71,7 @@ func kubeletBind(cfg *config.Config, self nodeinfo.Description) string {
 	return ""
 }
 
-func (n *Node) writeKubeletConfig(systemdCgroup bool) error {
+func (n *Node) writeKubeletConfig(systemdCgroup bool, resolvConf string) error {
 	cluster, files := n.cluster, n.agent.Files()
 	c := kubeletConfig{
 		APIVersion: "kubelet.config.k8s.io/v1beta1", Kind: "KubeletConfiguration",
@@ -74,7 +80,7 @@ func (n *Node) writeKubeletConfig(systemdCgroup bool) error {
 		ContainerRuntimeEndpoint: "unix://" + n.runtime.socket,
 		CgroupDriver:             "cgroupfs",
 		ClusterDNS:               cluster.ClusterDNS, ClusterDomain: cluster.ClusterDomain,
-		ResolvConf:    n.cfg.ResolvConf,
+		ResolvConf:    resolvConf,
 		StaticPodPath: n.layout.data.Path("agent", "pod-manifests"),
 		// The stock 10% and 15% would evict pods from a large disk with tens of gigabytes free.
 		EvictionHard: map[string]string{"memory.available": "100Mi", "nodefs.available": "5%", "imagefs.available": "5%", "nodefs.inodesFree": "5%"},
@@ -86,15 +92,6 @@ func (n *Node) writeKubeletConfig(systemdCgroup bool) error {
 	for _, text := range n.cfg.NodeTaint {
 		c.RegisterWithTaints = append(c.RegisterWithTaints, parseTaint(text))
 	}
-	if c.ResolvConf == "" {
-		file, guessed, err := podResolver(resolverFiles, n.layout.etc("resolv.conf"), n.self.InternalIPs[0])
-		if err != nil {
-			return err
-		}
-		if c.ResolvConf = file; guessed {
-			n.log.Warn("This machine has no name server that a pod can reach, so pods will ask its own address for outside names; set resolv-conf to change that")
-		}
-	}
 	if err := os.MkdirAll(c.StaticPodPath, 0o700); err != nil {
 		return err
 	}
@@ -105,59 +102,70 @@ func (n *Node) writeKubeletConfig(systemdCgroup bool) error {
 	return atomicfile.Write(n.layout.etc("kubelet.json"), text, 0o600)
 }
 
-func (n *Node) kubeletSpec() (process.Spec, error) {
+// kubeletFlags keeps what Postern needs in each flag that can hold the user's value beside ours.
+// Package config has refused the flags that cannot.
+func kubeletFlags(cfg *config.Config, self nodeinfo.Description, files agent.Files, l layout) (cmdline.Flags, error) {
 	ours := map[string]string{
-		"config":            n.layout.etc("kubelet.json"),
-		"kubeconfig":        n.agent.Files().KubeletKubeconfig,
-		"hostname-override": n.self.Name,
-		"node-ip":           nodeinfo.JoinIPs(n.self.InternalIPs),
+		"kubeconfig":        files.KubeletKubeconfig,
+		"hostname-override": self.Name,
+		"node-ip":           nodeinfo.JoinIPs(self.InternalIPs),
 		"root-dir":          kubeletRoot,
 		// Only so does the kubelet keep the external addresses that a server writes.
 		"cloud-provider": "external",
 	}
+	flags := cmdline.Merge(ours, cfg.KubeletArg)
 	var labels []string
-	for _, label := range n.cfg.NodeLabel {
+	for _, label := range cfg.NodeLabel {
 		key, value, _ := strings.Cut(label, "=")
 		labels = append(labels, key+"="+value)
 	}
 	if len(labels) > 0 {
-		ours["node-labels"] = strings.Join(labels, ",")
+		flags.Set("node-labels", strings.Join(append(labels, flags.List("node-labels")...), ","))
 	}
-	users := n.cfg.KubeletArg
-	if file := process.Value(process.Args(nil, users), "config"); file != "" {
+	// The flag would replace the taints in the configuration file.
+	if theirs := flags.List("register-with-taints"); len(theirs) > 0 {
+		for _, text := range cfg.NodeTaint {
+			if !slices.ContainsFunc(theirs, func(other string) bool { return parseTaint(text).collidesWith(parseTaint(other)) }) {
+				flags.Include("register-with-taints", text)
+			}
+		}
+	}
+	if file := flags.Value("config"); file != "" {
 		// In the place of ours it would drop the certificates, so it becomes a drop-in above ours.
-		dir := n.layout.etc("kubelet.d")
+		flags.Set("config-dir", l.etc("kubelet.d"))
 		text, err := os.ReadFile(file)
 		if err == nil {
-			err = atomicfile.Write(filepath.Join(dir, "kubelet-arg.conf"), text, 0o600)
+			err = atomicfile.Write(filepath.Join(l.etc("kubelet.d"), "kubelet-arg.conf"), text, 0o600)
 		}
 		if err != nil {
-			return process.Spec{}, err
+			return nil, fmt.Errorf("config: %w", err)
 		}
-		users = append(slices.DeleteFunc(slices.Clone(users), func(arg string) bool {
-			return process.Value(process.Args(nil, []string{arg}), "config") != ""
-		}), "config-dir="+dir)
 	}
-	return process.Spec{Name: "kubelet", Path: n.machine.kubelet, Args: process.Args(ours, users), Env: n.noProxy()}, nil
+	flags.Set("config", l.etc("kubelet.json"))
+	if file := cfg.KubeletClientCAFile(); file != "" {
+		flags.Set("client-ca-file", file)
+	}
+	return flags, flags.IncludeCA("client-ca-file", files.ClientCA, l.etc("kubelet-client-ca.crt"))
 }
 
-func (n *Node) kubeProxySpec() process.Spec {
-	ours := map[string]string{
-		"kubeconfig":        n.agent.Files().KubeProxyKubeconfig,
-		"hostname-override": n.self.Name,
-		"bind-address":      n.self.InternalIPs[0].String(),
-		"cluster-cidr":      nodeinfo.JoinCIDRs(n.cluster.ClusterCIDR),
+func kubeProxyFlags(cfg *config.Config, self nodeinfo.Description, cluster join.Cluster, files agent.Files, l layout) (cmdline.Flags, error) {
+	flags := cmdline.Merge(map[string]string{
+		"kubeconfig":        files.KubeProxyKubeconfig,
+		"hostname-override": self.Name,
+		"bind-address":      self.InternalIPs[0].String(),
+		"cluster-cidr":      nodeinfo.JoinCIDRs(cluster.ClusterCIDR),
 		"proxy-mode":        "iptables",
 		// The machine's conntrack settings are the operator's, and read-only in a container.
 		"conntrack-max-per-core":            "0",
 		"conntrack-tcp-timeout-established": "0s",
 		"conntrack-tcp-timeout-close-wait":  "0s",
-	}
-	return process.Spec{Name: "kube-proxy", Path: n.machine.kubeProxy, Args: process.Args(ours, n.cfg.KubeProxyArg), Env: n.noProxy()}
-}
-
-// noProxy keeps the cluster's own addresses out of a proxy that the children inherit.
-func (n *Node) noProxy() []string {
-	c := n.cluster
-	return process.NoProxy(nodeinfo.JoinCIDRs(slices.Concat(c.ClusterCIDR, c.ServiceCIDR)), ".svc", "."+c.ClusterDomain)
+	}, cfg.KubeProxyArg)
+	return flags, flags.CompleteConfig(map[string]json.RawMessage{
+		"clientConnection.kubeconfig":     cmdline.Quote(flags.Value("kubeconfig")),
+		"bindAddress":                     cmdline.Quote(flags.Value("bind-address")),
+		"clusterCIDR":                     cmdline.Quote(flags.Value("cluster-cidr")),
+		"conntrack.maxPerCore":            json.RawMessage(flags.Value("conntrack-max-per-core")),
+		"conntrack.tcpEstablishedTimeout": cmdline.Quote(flags.Value("conntrack-tcp-timeout-established")),
+		"conntrack.tcpCloseWaitTimeout":   cmdline.Quote(flags.Value("conntrack-tcp-timeout-close-wait")),
+	}, l.etc("kube-proxy.json"))
 }

@@ -50,12 +50,13 @@ func (l layout) containerdConfig() string { return l.etc("containerd.toml") }
 func (l layout) containerdRoot() string   { return l.data.Path("agent", "containerd") }
 func (l layout) containerdState() string  { return filepath.Join(l.run, "containerd") }
 func (l layout) containerdSocket() string { return filepath.Join(l.run, "containerd.sock") }
+func (l layout) nriSocket() string        { return filepath.Join(l.run, "nri.sock") }
 func (l layout) leases() string           { return filepath.Join(l.run, "leases") }
-func (l layout) footprintFile() string    { return filepath.Join(l.run, "footprint.json") }
+func (l layout) recordFile() string       { return filepath.Join(l.run, "footprint.json") }
 
-// A footprint is what a running node uses outside its own directories. killall
+// A runRecord is what a running node uses outside its own directories. killall
 // goes by it, not by a configuration that may have changed or been flags.
-type footprint struct {
+type runRecord struct {
 	// RuntimeSocket is empty for our own containerd.
 	RuntimeSocket string `json:"runtimeSocket,omitempty"`
 	KubeletRoot   string `json:"kubeletRoot"`
@@ -63,8 +64,8 @@ type footprint struct {
 	KubeProxy string `json:"kubeProxy,omitempty"`
 }
 
-// claim records that this data directory is the machine's node.
-func (l layout) claim(f footprint) error {
+// register records that this data directory is the machine's node.
+func (l layout) register(f runRecord) error {
 	text, err := json.Marshal(f)
 	if err != nil {
 		return err
@@ -73,7 +74,7 @@ func (l layout) claim(f footprint) error {
 	if err := os.MkdirAll(l.run, 0o711); err != nil {
 		return err
 	}
-	if err := atomicfile.Write(l.footprintFile(), text, 0o600); err != nil {
+	if err := atomicfile.Write(l.recordFile(), text, 0o600); err != nil {
 		return err
 	}
 	if err := os.Remove(currentLink); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -87,14 +88,14 @@ func (l layout) isCurrent() bool {
 	return target == filepath.Base(l.run)
 }
 
-func (l layout) footprint() (footprint, error) {
-	var f footprint
-	text, err := os.ReadFile(l.footprintFile())
+func (l layout) readRecord() (runRecord, error) {
+	var f runRecord
+	text, err := os.ReadFile(l.recordFile())
 	if err != nil {
 		return f, err
 	}
 	if err := json.Unmarshal(text, &f); err != nil {
-		return f, fmt.Errorf("read %s: %w", l.footprintFile(), err)
+		return f, fmt.Errorf("read %s: %w", l.recordFile(), err)
 	}
 	return f, nil
 }

@@ -4,6 +4,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -82,7 +83,8 @@ func canLowerOOMScore() bool {
 }
 
 // overlayWorks tries an overlay mount in dir. It fails on another overlay, on NFS and on older ZFS.
-func overlayWorks(dir string) bool {
+// An error, such as a full disk, says nothing about that: a change of snapshotter would cost every container.
+func overlayWorks(dir string) (bool, error) {
 	trial := filepath.Join(dir, "overlay-trial")
 	merged := filepath.Join(trial, "merged")
 	clean := func() {
@@ -92,10 +94,14 @@ func overlayWorks(dir string) bool {
 	clean()
 	defer clean()
 	for _, name := range []string{"lower", "upper", "work", "merged"} {
-		if os.MkdirAll(filepath.Join(trial, name), 0o700) != nil {
-			return false
+		if err := os.MkdirAll(filepath.Join(trial, name), 0o700); err != nil {
+			return false, err
 		}
 	}
 	options := "lowerdir=" + trial + "/lower,upperdir=" + trial + "/upper,workdir=" + trial + "/work"
-	return unix.Mount("overlay", merged, "overlay", 0, options) == nil
+	err := unix.Mount("overlay", merged, "overlay", 0, options)
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.ENOMEM) {
+		return false, err
+	}
+	return err == nil, nil
 }

@@ -18,16 +18,18 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/agent"
-	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/cmdline"
+	"github.com/postern-project/postern/host/internal/firewall"
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
@@ -44,6 +46,8 @@ const retryEvery = 2 * time.Second
 var Module = fx.Module("node",
 	fx.Provide(Preflight, New, func(n *Node) health.Out {
 		return health.Out{Check: health.Check{Name: "node", Report: n.report}}
+	}, func(n *Node) health.Out {
+		return health.Out{Check: health.Check{Name: "firewall", Report: n.reportFirewall}}
 	}),
 	fx.Invoke(func(lc fx.Lifecycle, n *Node) {
 		startup.Add(lc, startup.Step{Name: "node programs", Needs: startup.TunnelsHeld}).Append(background.Hook(n.Run))
@@ -76,6 +80,7 @@ type Node struct {
 	// rejoined gets a value when the agent has new certificates.
 	rejoined chan struct{}
 	state    state
+	firewall atomic.Pointer[firewall.Watcher] // nil until the cluster's settings are known
 
 	// Run alone uses the rest.
 	cluster     join.Cluster
@@ -120,6 +125,9 @@ func (n *Node) serve(ctx context.Context) {
 	if !n.step(ctx, "prepare the machine", n.prepare) {
 		return
 	}
+	watcher := firewall.NewWatcher(firewallNeeds(n.self, n.cluster), n.log)
+	n.firewall.Store(watcher)
+	work.Go(func() { watcher.Run(ctx) })
 	if network := n.network(); network.Backend != podnet.None {
 		work.Go(func() { network.Run(ctx) })
 	}
@@ -130,18 +138,22 @@ func (n *Node) serve(ctx context.Context) {
 		return
 	}
 	// Before the kubelet, or its first pods would fail to pull these and back off.
-	n.importImages(ctx)
-	var kubelet *process.Child
-	if !n.step(ctx, "start the kubelet", func(ctx context.Context) (err error) {
-		kubelet, err = n.startKubelet(ctx)
+	n.importImages(ctx, &work)
+	resolvConf := n.cfg.ResolvConf
+	if resolvConf == "" && !n.step(ctx, "find name servers for pods", func(ctx context.Context) (err error) {
+		resolvConf, err = n.findResolver(ctx, &work)
 		return err
 	}) {
 		return
 	}
-	if !n.cfg.DisableKubeProxy && !n.step(ctx, "start kube-proxy", func(context.Context) error {
-		_, err := n.start(n.kubeProxySpec())
+	var kubelet *process.Child
+	if !n.step(ctx, "start the kubelet", func(ctx context.Context) (err error) {
+		kubelet, err = n.startKubelet(ctx, resolvConf)
 		return err
 	}) {
+		return
+	}
+	if !n.cfg.DisableKubeProxy && !n.step(ctx, "start kube-proxy", n.startKubeProxy) {
 		return
 	}
 	n.state.set(partStart, nil)
@@ -151,7 +163,7 @@ func (n *Node) serve(ctx context.Context) {
 // step repeats try until it succeeds, and reports false if ctx ends first.
 func (n *Node) step(ctx context.Context, what string, try func(context.Context) error) bool {
 	n.state.set(partStart, errors.New("about to "+what))
-	return retry.Do(ctx, retry.Policy{Pause: retryEvery, Log: n.log, Warning: "Cannot " + what + "; trying again"}, func() error {
+	return ctx.Err() == nil && retry.Do(ctx, retry.Policy{Pause: retryEvery, Log: n.log, Warning: "Cannot " + what + "; trying again"}, func() error {
 		err := try(ctx)
 		if err != nil {
 			n.state.set(partStart, fmt.Errorf("cannot %s: %w", what, err))
@@ -170,9 +182,9 @@ func (n *Node) start(spec process.Spec) (*process.Child, error) {
 }
 
 func (n *Node) prepare(context.Context) error {
-	err := n.layout.claim(footprint{
+	err := n.layout.register(runRecord{
 		RuntimeSocket: n.machine.runtimeSocket,
-		KubeletRoot:   cmp.Or(process.Value(process.Args(nil, n.cfg.KubeletArg), "root-dir"), kubeletRoot),
+		KubeletRoot:   cmp.Or(cmdline.Parse(n.cfg.KubeletArg).Value("root-dir"), kubeletRoot),
 		KubeProxy:     n.machine.kubeProxy,
 	})
 	if err != nil {
@@ -224,54 +236,50 @@ func (n *Node) network() *podnet.Network {
 	}
 }
 
-func (n *Node) startContainerd(context.Context) error {
-	settings := containerdSettings{
-		Root: n.layout.containerdRoot(), State: n.layout.containerdState(), Socket: n.runtime.socket,
-		PauseImage: n.cfg.PauseImage, Snapshotter: "overlayfs",
-		CNIBinDir: n.machine.cniBinDir, CNIConfDir: n.cniConfDir(), OwnNetwork: n.ownsNetwork(),
-		SystemdCgroup: hasSystemd(), RestrictOOM: n.machine.restrictOOM,
-	}
-	if !n.ownsNetwork() {
-		settings.CNIBinDir = cmp.Or(n.cfg.CNIBinDir, userCNIBinDir)
-	}
-	if !overlayWorks(settings.Root) {
-		settings.Snapshotter = "native"
-		n.log.Warn("The data directory cannot hold overlay mounts, so each container gets a full copy of its image", "dir", settings.Root)
-	}
-	n.snapshotter = settings.Snapshotter
-	text, err := settings.render()
-	if err == nil {
-		err = atomicfile.Write(n.layout.containerdConfig(), text, 0o600)
-	}
-	if err == nil {
-		_, err = n.start(containerdSpec(n.layout))
-	}
-	return err
-}
-
-func (n *Node) importImages(ctx context.Context) {
+// importImages returns after one pass. It repeats a pass that failed in the
+// background, since a disk may be freed, or an archive still being copied.
+func (n *Node) importImages(ctx context.Context, work *sync.WaitGroup) {
 	n.state.set(partStart, errors.New("importing images"))
-	err := importer{
+	im := importer{
 		dir: n.layout.data.Images(), socket: n.runtime.socket, snapshotter: n.snapshotter,
-		ledger: n.layout.data.Path("agent", "imported-images.json"), log: n.log,
-	}.run(ctx)
-	if err != nil && ctx.Err() == nil {
-		n.log.Error("Some images were not imported", "error", err)
+		record: n.layout.data.Path("agent", "imported-images.json"), log: n.log,
 	}
-	n.state.set(partImages, err)
+	tried := make(chan struct{})
+	firstPassDone := sync.OnceFunc(func() { close(tried) })
+	policy := retry.Policy{Pause: 5 * time.Second, MaxPause: time.Hour, Log: n.log, Warning: "Some images were not imported"}
+	work.Go(func() {
+		_ = retry.Do(ctx, policy, func() error {
+			defer firstPassDone()
+			err := im.run(ctx)
+			n.state.set(partImages, err)
+			return err
+		})
+	})
+	<-tried
 }
 
-func (n *Node) startKubelet(ctx context.Context) (*process.Child, error) {
-	systemd := hasSystemd()
+func (n *Node) startKubelet(ctx context.Context, resolvConf string) (child *process.Child, err error) {
+	systemd := n.ownSystemdCgroup()
 	if n.machine.runtimeSocket != "" {
-		systemd = n.runtime.usesSystemd(ctx)
+		if systemd, err = n.runtime.usesSystemd(ctx); err != nil {
+			return nil, err
+		}
 	}
-	if err := n.writeKubeletConfig(systemd); err != nil {
+	if err := n.writeKubeletConfig(systemd, resolvConf); err != nil {
 		return nil, err
 	}
-	spec, err := n.kubeletSpec()
+	flags, err := kubeletFlags(n.cfg, n.self, n.agent.Files(), n.layout)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("kubelet-arg %w", err)
 	}
-	return n.start(spec)
+	return n.start(process.Spec{Name: "kubelet", Path: n.machine.kubelet, Args: flags.Args(), Env: process.NoProxy(n.proxyExceptions()...)})
+}
+
+func (n *Node) startKubeProxy(context.Context) error {
+	flags, err := kubeProxyFlags(n.cfg, n.self, n.cluster, n.agent.Files(), n.layout)
+	if err != nil {
+		return fmt.Errorf("kube-proxy-arg %w", err)
+	}
+	_, err = n.start(process.Spec{Name: "kube-proxy", Path: n.machine.kubeProxy, Args: flags.Args(), Env: process.NoProxy(n.proxyExceptions()...)})
+	return err
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/postern-project/postern/host/agent"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/podnet"
 	"github.com/postern-project/postern/host/process"
@@ -167,16 +168,13 @@ func (f *findings) checkSettings(cfg *config.Config) {
 			f.add("resolv-conf: %v; name a resolver file, or unset the key to use the host's", err)
 		}
 	}
-	args := process.Args(nil, cfg.KubeletArg)
-	if file := process.Value(args, "config"); file != "" {
-		if process.Value(args, "config-dir") != "" {
+	flags := cmdline.Parse(cfg.KubeletArg)
+	if file := flags.Value("config"); file != "" {
+		if flags.Value("config-dir") != "" {
 			f.add("kubelet-arg has both config and config-dir: move %s into that directory, with a name that ends in .conf", file)
 		} else if _, err := os.ReadFile(file); err != nil {
 			f.add("kubelet-arg config: %v; name a KubeletConfiguration file", err)
 		}
-	}
-	if process.Value(args, "hostname-override") != "" {
-		f.add("kubelet-arg hostname-override would not match the node's credentials: set node-name instead")
 	}
 }
 

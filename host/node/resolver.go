@@ -3,16 +3,48 @@
 package node
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/internal/retry"
 )
 
 // resolverFiles are the host's own, then those in which local caching resolvers name their upstreams.
 var resolverFiles = []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf", "/run/dnsmasq/resolv.conf"}
+
+// findResolver returns the resolver file for pods. A machine that has no name server yet,
+// as when it boots before its router, gets one into that file as soon as there is one.
+func (n *Node) findResolver(ctx context.Context, work *sync.WaitGroup) (string, error) {
+	file, guessed, err := podResolver(resolverFiles, n.layout.etc("resolv.conf"), n.self.InternalIPs[0])
+	if err == nil && guessed {
+		n.log.Warn("This machine has no name server that a pod can reach, so pods will ask its own address for outside names; set resolv-conf to change that")
+		work.Go(func() {
+			if awaitNameServer(ctx, resolverFiles, file) == nil {
+				n.log.Info("This machine now has a name server; pods that start from now on use it")
+			}
+		})
+	}
+	return file, err
+}
+
+func awaitNameServer(ctx context.Context, candidates []string, own string) error {
+	return retry.Do(ctx, retry.Policy{Pause: 250 * time.Millisecond, MaxPause: 10 * time.Second}, func() error {
+		for _, candidate := range candidates {
+			text, _ := os.ReadFile(candidate)
+			if kept, usable, _ := withoutLocalServers(string(text)); usable > 0 {
+				return atomicfile.Write(own, []byte(kept), 0o644)
+			}
+		}
+		return errors.New("no name server")
+	})
+}
 
 // podResolver returns a resolver file that works inside a pod, where a
 // loopback name server is the pod itself and CoreDNS would ask itself for ever.

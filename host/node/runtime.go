@@ -69,11 +69,12 @@ func (r *runtime) await(ctx context.Context) error {
 
 // usesSystemd reports the cgroup driver of a runtime that we did not configure.
 // The kubelet asks newer runtimes itself, but containerd 1.x shows it only in its settings.
-func (r *runtime) usesSystemd(ctx context.Context) bool {
-	if status, err := r.api.Status(ctx, &cri.StatusRequest{Verbose: true}); err == nil && status.GetInfo()["config"] != "" {
-		return strings.Contains(status.GetInfo()["config"], `"SystemdCgroup":true`)
+func (r *runtime) usesSystemd(ctx context.Context) (bool, error) {
+	status, err := r.api.Status(ctx, &cri.StatusRequest{Verbose: true})
+	if settings := status.GetInfo()["config"]; settings != "" {
+		return strings.Contains(settings, `"SystemdCgroup":true`), nil
 	}
-	return hasSystemd()
+	return hasSystemd(), err
 }
 
 // stopPods stops each running pod that chosen picks by its UID, and has its network torn down.

@@ -3,17 +3,21 @@ package nodeinfo
 import (
 	"encoding/json"
 	"fmt"
+	"net/netip"
+	"slices"
 
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/cmdline"
+	"github.com/postern-project/postern/host/internal/hostaddr"
 )
 
 // Module provides this host's Description.
 var Module = fx.Module("nodeinfo", fx.Provide(Describe))
 
-// Describe returns what this host says about itself. Without node-ip it finds
-// the addresses of the default routes, so a new lease shows at the next start.
+// Describe returns what this host says about itself. Without node-ip it takes the
+// addresses of flannel-iface, or else of the default routes, so a new lease shows at the next start.
 func Describe(cfg *config.Config) (Description, error) {
 	d := Description{
 		Name:        cfg.NodeName,
@@ -23,8 +27,21 @@ func Describe(cfg *config.Config) (Description, error) {
 		ExternalDNS: canonicalNames(cfg.NodeExternalDNS),
 		TunnelOnly:  cfg.DisableKubelet,
 	}
+	d.ExternalCloud = cmdline.Parse(cfg.KubeletArg).Value("cloud-provider") == "external"
+	if cfg.FlannelIface != "" && !cfg.Attached() {
+		ips, err := hostaddr.OfInterface(cfg.FlannelIface)
+		if err != nil {
+			return Description{}, fmt.Errorf("flannel-iface: %w", err)
+		}
+		elsewhere := func(ip netip.Addr) bool { return hostaddr.InterfaceOf(ip) != cfg.FlannelIface }
+		if len(d.InternalIPs) == 0 {
+			d.InternalIPs = ips
+		} else if slices.ContainsFunc(d.InternalIPs, elsewhere) {
+			d.PodTrafficIPs = ips
+		}
+	}
 	if len(d.InternalIPs) == 0 {
-		d.InternalIPs = detectIPs()
+		d.InternalIPs = hostaddr.Default()
 	}
 	// Empty values must read [] and {}, not null.
 	args, env := append([]string{}, cfg.EffectiveArgs()...), cfg.EffectiveEnv()

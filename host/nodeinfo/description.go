@@ -16,7 +16,7 @@ import (
 // Limits on a Description. It is stored in the datastore and copied to a Node
 // and a certificate, so a node must not be able to make it large.
 const (
-	MaxAddresses       = 16 // in each of the four lists
+	MaxAddresses       = 16 // in each list
 	MaxAnnotationBytes = 16 << 10
 )
 
@@ -33,6 +33,10 @@ type Description struct {
 	Annotations map[string]string `json:"annotations,omitempty"`
 	// TunnelOnly means that someone else runs the kubelet and owns the Node.
 	TunnelOnly bool `json:"tunnelOnly,omitempty"`
+	// PodTrafficIPs are those of flannel-iface, if InternalIPs are on another interface.
+	PodTrafficIPs []netip.Addr `json:"podTrafficIPs,omitempty"`
+	// ExternalCloud means that the operator has told the kubelet to wait for a cloud controller.
+	ExternalCloud bool `json:"externalCloud,omitempty"`
 }
 
 // Validate reports the first thing in d that no honest node would send. Errors
@@ -47,6 +51,7 @@ func (d Description) Validate() error {
 	for _, err := range []error{
 		validateIPs("node-ip", d.InternalIPs),
 		validateIPs("node-external-ip", d.ExternalIPs),
+		validateIPs("flannel-iface", d.PodTrafficIPs),
 		validateDNS("node-internal-dns", d.InternalDNS),
 		validateDNS("node-external-dns", d.ExternalDNS),
 	} {
@@ -77,6 +82,14 @@ func (d Description) IPs() []netip.Addr {
 	return distinct(slices.Concat(d.InternalIPs, d.ExternalIPs))
 }
 
+// PodNetworkAddresses returns where other nodes send the traffic of this node's pods.
+func (d Description) PodNetworkAddresses() []netip.Addr {
+	if len(d.PodTrafficIPs) > 0 {
+		return d.PodTrafficIPs
+	}
+	return d.InternalIPs
+}
+
 // Names returns the node's name, then its DNS names, without repeats.
 func (d Description) Names() []string {
 	return distinct(slices.Concat([]string{d.Name}, d.InternalDNS, d.ExternalDNS))
@@ -85,6 +98,7 @@ func (d Description) Names() []string {
 // Equal reports whether both descriptions say the same.
 func (d Description) Equal(o Description) bool {
 	return d.Name == o.Name && d.TunnelOnly == o.TunnelOnly &&
+		d.ExternalCloud == o.ExternalCloud && slices.Equal(d.PodTrafficIPs, o.PodTrafficIPs) &&
 		slices.Equal(d.InternalIPs, o.InternalIPs) && slices.Equal(d.ExternalIPs, o.ExternalIPs) &&
 		slices.Equal(d.InternalDNS, o.InternalDNS) && slices.Equal(d.ExternalDNS, o.ExternalDNS) &&
 		maps.Equal(d.Annotations, o.Annotations)

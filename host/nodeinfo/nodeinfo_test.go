@@ -86,3 +86,11 @@ func FuzzDescription(f *testing.F) {
 		}
 	})
 }
+
+func TestAnUnusableInterfaceIsNamed(t *testing.T) {
+	for name, want := range map[string]string{"nosuch0": `no interface "nosuch0"`, "lo": "lo has no address"} {
+		if _, err := describe(t, "--flannel-iface="+name); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v", err)
+		}
+	}
+}

@@ -31,7 +31,9 @@ const (
 type Completer struct {
 	Joined       Joined
 	EmbeddedEtcd bool
-	Log          *slog.Logger
+	// ExternalCloud leaves to a cloud controller the addresses and the taint of each node that waits for one.
+	ExternalCloud bool
+	Log           *slog.Logger
 }
 
 // Name implements controllers.Controller.
@@ -90,8 +92,9 @@ func (c Completer) complete(ctx context.Context, nodes typedcorev1.NodeInterface
 		}
 		return err
 	}
+	ours := !d.TunnelOnly && !(c.ExternalCloud && d.ExternalCloud)
 	// Addresses go first: once the taint is off, pods come and need them.
-	if want := addresses(d); !d.TunnelOnly && !slices.Equal(node.Status.Addresses, want) {
+	if want := addresses(d); ours && !slices.Equal(node.Status.Addresses, want) {
 		if err := send(nodePatch{Status: &statusPatch{want}}, "status"); err != nil {
 			return err
 		}
@@ -101,7 +104,7 @@ func (c Completer) complete(ctx context.Context, nodes typedcorev1.NodeInterface
 		Annotations: changes(node.Annotations, c.annotations(d)),
 	}}
 	taints := slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(t corev1.Taint) bool { return t.Key == uninitializedTaint })
-	if !d.TunnelOnly && len(taints) < len(node.Spec.Taints) {
+	if ours && len(taints) < len(node.Spec.Taints) {
 		// The list is replaced whole, so it must not have changed meanwhile.
 		patch.Spec, patch.Metadata.ResourceVersion = &specPatch{taints}, node.ResourceVersion
 	}

@@ -4,6 +4,7 @@
 package nodesync
 
 import (
+	"errors"
 	"log/slog"
 	"net/http"
 
@@ -30,7 +31,7 @@ var Module = fx.Module("nodesync",
 		peers.NewTable,
 		peersRoute,
 		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
-			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, Log: log}}
+			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, ExternalCloud: cfg.DisableCloudController, Log: log}}
 		},
 		func(cfg *config.Config, joined *join.Registry, table *peers.Table, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, Table: table, Log: log}}
@@ -42,12 +43,25 @@ var Module = fx.Module("nodesync",
 )
 
 func peersRoute(gate *join.Gate, table *peers.Table) supervisor.Out {
-	serve := func(w http.ResponseWriter, r *http.Request) {
+	return supervisor.Out{Route: supervisor.Route{Pattern: "GET " + peers.Path, Handler: nodesOnly(gate, table)}}
+}
+
+// nodeGate says which node a request comes from. *join.Gate is one.
+type nodeGate interface {
+	Node(*http.Request) (string, error)
+}
+
+// nodesOnly keeps the gate's status: a datastore that is away is no fault of the node's certificate.
+func nodesOnly(gate nodeGate, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if _, err := gate.Node(r); err != nil {
-			http.Error(w, err.Error(), http.StatusUnauthorized)
+			status := http.StatusServiceUnavailable
+			if refusal, ok := errors.AsType[*join.Refusal](err); ok {
+				status = refusal.Status
+			}
+			http.Error(w, err.Error(), status)
 			return
 		}
-		table.ServeHTTP(w, r)
-	}
-	return supervisor.Out{Route: supervisor.Route{Pattern: "GET " + peers.Path, Handler: http.HandlerFunc(serve)}}
+		next.ServeHTTP(w, r)
+	})
 }

@@ -1,6 +1,8 @@
 package nodesync
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"slices"
 	"testing"
@@ -9,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 )
 
@@ -27,6 +30,7 @@ var (
 		"server": {Name: "server", InternalIPs: address},
 		"agent":  {Name: "agent", InternalIPs: address},
 		"tunnel": {Name: "tunnel", InternalIPs: address, TunnelOnly: true},
+		"cloud":  {Name: "cloud", InternalIPs: address, ExternalCloud: true},
 	}
 )
 
@@ -103,5 +107,33 @@ func TestDNSRevisionChangesOnlyWithTheObject(t *testing.T) {
 	}
 	if !slices.Equal(changed, []string{"/api/v1/namespaces/kube-system/configmaps/coredns"}) {
 		t.Errorf("a new domain rewrites %v", changed)
+	}
+}
+
+func TestACloudControllerGetsOnlyTheNodesThatWaitForIt(t *testing.T) {
+	for _, c := range []struct {
+		node           string
+		disabled, left bool
+	}{{"cloud", true, true}, {"agent", true, false}, {"cloud", false, false}} {
+		node := completed(t, Completer{Joined: members, ExternalCloud: c.disabled}, c.node)
+		if (len(node.Spec.Taints) == 2) != c.left || (len(node.Status.Addresses) == 0) != c.left || node.Annotations[nodeinfo.AnnotationHostname] != c.node {
+			t.Errorf("%+v: the Node became %v", c, node)
+		}
+	}
+}
+
+type refusing int
+
+func (status refusing) Node(*http.Request) (string, error) {
+	return "", &join.Refusal{Status: int(status), Message: "no"}
+}
+
+func TestADatastoreFaultIsNotTheNodesFault(t *testing.T) {
+	for _, status := range []int{http.StatusServiceUnavailable, http.StatusUnauthorized} {
+		answer := httptest.NewRecorder()
+		nodesOnly(refusing(status), http.NotFoundHandler()).ServeHTTP(answer, httptest.NewRequest(http.MethodGet, "/", nil))
+		if answer.Code != status {
+			t.Errorf("%d became %d", status, answer.Code)
+		}
 	}
 }

@@ -78,7 +78,7 @@ func (p Publisher) claims(nodes []*corev1.Node) []peers.Claim {
 	var claims []peers.Claim
 	for _, node := range nodes {
 		d, joined := p.Joined.Description(node.Name)
-		claim := peers.Claim{Peer: peers.Peer{Name: node.Name, Addresses: d.InternalIPs}, Created: node.CreationTimestamp.Time}
+		claim := peers.Claim{Peer: peers.Peer{Name: node.Name, Addresses: d.PodNetworkAddresses()}, Created: node.CreationTimestamp.Time}
 		for _, text := range node.Spec.PodCIDRs {
 			if cidr, err := netip.ParsePrefix(text); err == nil {
 				claim.PodCIDRs = append(claim.PodCIDRs, cidr)

@@ -21,7 +21,7 @@ const (
 	// A child that ran for stableAfter starts its back-off afresh.
 	stableAfter = time.Minute
 	// WaitReady gives up after this many quick exits in a row.
-	hopelessFailures = 3
+	maxQuickExits = 3
 )
 
 // Child is a supervised program.
@@ -81,7 +81,7 @@ func (c *Child) WaitReady(ctx context.Context, probe func(context.Context) error
 		attempt, cancel := context.WithTimeout(ctx, 5*time.Second)
 		defer cancel()
 		last = probe(attempt)
-		if status := c.Status(); last != nil && status.Failures >= hopelessFailures {
+		if status := c.Status(); last != nil && status.Failures >= maxQuickExits {
 			return struct{}{}, backoff.Permanent(fmt.Errorf("%s keeps failing: %s; its whole output is in %s", status.Name, status.LastExit, status.LogFile))
 		}
 		return struct{}{}, last

@@ -20,7 +20,30 @@ var withheld = []string{"NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "AWS_A
 
 // NoProxy returns environment entries that add hosts and CIDRs to the user's own proxy exceptions.
 func NoProxy(exceptions ...string) []string {
-	all := slices.Concat([]string{os.Getenv("NO_PROXY"), os.Getenv("no_proxy")}, exceptions)
-	list := strings.Join(slices.DeleteFunc(all, func(s string) bool { return s == "" }), ",")
+	return noProxy(append([]string{os.Getenv("NO_PROXY"), os.Getenv("no_proxy")}, exceptions...))
+}
+
+// PrefixedProxy is NoProxy for a program that can have proxy variables of its own:
+// with the prefix CONTAINERD_, CONTAINERD_HTTPS_PROXY takes the place of HTTPS_PROXY.
+func PrefixedProxy(prefix string, exceptions ...string) []string {
+	env := NoProxy(exceptions...)
+	for _, name := range []string{"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"} {
+		value, set := os.LookupEnv(prefix + name)
+		if !set {
+			value, set = os.LookupEnv(prefix + strings.ToLower(name))
+		}
+		switch {
+		case !set:
+		case name == "NO_PROXY":
+			copy(env, noProxy(append([]string{value}, exceptions...)))
+		default:
+			env = append(env, name+"="+value, strings.ToLower(name)+"="+value)
+		}
+	}
+	return env
+}
+
+func noProxy(exceptions []string) []string {
+	list := strings.Join(slices.DeleteFunc(exceptions, func(s string) bool { return s == "" }), ",")
 	return []string{"NO_PROXY=" + list, "no_proxy=" + list}
 }

@@ -32,7 +32,7 @@ func check(s *Supervisor) health.Out {
 
 // item calls a child unhealthy while it is down, and while it is in a loop of quick exits.
 func (s Status) item() health.Item {
-	item := health.Item{Name: s.Name, Gates: !s.Optional, Healthy: s.PID != 0 && s.Failures < hopelessFailures}
+	item := health.Item{Name: s.Name, Gates: !s.Optional, Healthy: s.PID != 0 && s.Failures < maxQuickExits}
 	if item.Healthy {
 		item.Detail = fmt.Sprintf("pid %d, up %s, %d restarts", s.PID, time.Since(s.Since).Round(time.Second), s.Restarts)
 	} else {

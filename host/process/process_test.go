@@ -107,3 +107,16 @@ func TestChildrenInheritNoSecrets(t *testing.T) {
 		t.Error("want the secrets dropped and the rest kept")
 	}
 }
+
+func TestPrefixedProxyVariablesTakeThePlaceOfThePlainOnes(t *testing.T) {
+	t.Setenv("NO_PROXY", "all.test")
+	t.Setenv("no_proxy", "")
+	if got := strings.Join(PrefixedProxy("X_", ".svc"), " "); got != "NO_PROXY=all.test,.svc no_proxy=all.test,.svc" {
+		t.Errorf("got %s", got)
+	}
+	t.Setenv("X_NO_PROXY", "own.test")
+	t.Setenv("X_https_proxy", "p")
+	if got := strings.Join(PrefixedProxy("X_", ".svc"), " "); got != "NO_PROXY=own.test,.svc no_proxy=own.test,.svc HTTPS_PROXY=p https_proxy=p" {
+		t.Errorf("got %s", got)
+	}
+}

@@ -1,7 +1,8 @@
-package nodeinfo
+package hostaddr
 
 import (
 	"cmp"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -38,11 +39,22 @@ func defaultRouteSource(route netlink.Route, family int) (netip.Addr, bool) {
 	if len(route.MultiPath) > 0 {
 		index = route.MultiPath[0].LinkIndex
 	}
-	link, err := netlink.LinkByIndex(index)
-	if err != nil {
-		return netip.Addr{}, false
+	return lastingIP(index, family)
+}
+
+// linkIPs returns one address for each family that the interface has.
+func linkIPs(link net.Interface) []netip.Addr {
+	var ips []netip.Addr
+	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
+		if ip, ok := lastingIP(link.Index, family); ok {
+			ips = append(ips, ip)
+		}
 	}
-	addrs, _ := netlink.AddrList(link, family)
+	return ips
+}
+
+func lastingIP(index, family int) (netip.Addr, bool) {
+	addrs, _ := netlink.AddrList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}, family)
 	for _, addr := range addrs {
 		// The first flag means secondary for IPv4, and a short-lived privacy address for IPv6.
 		if ip, ok := usable(addr.IP); ok && addr.Flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED) == 0 {
