@@ -24,7 +24,7 @@ LINT := $(LAB_CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build kube kube-conda kube-go run test test-unit test-integration lint check-darwin install dist clean help
+.PHONY: build kube kube-conda kube-go run test test-unit test-integration test-race lint check-darwin install dist clean help
 
 BUILD = go build -ldflags '$(LDFLAGS)' -o bin/postern ./cmd/postern
 
@@ -92,16 +92,23 @@ plugins: ## Compile the example policies into plugins/*.wasm; the one in C needs
 bench-policy: plugins ## Measure the policy chain, and rewrite that table
 	go run ./integration/policy/bench -write
 
-test: test-unit test-integration ## Run every test
+# lint runs go vet, which go test would repeat for every dependency and every set of flags.
+GO_TEST := go test -vet=off
+
+test: test-unit test-integration test-race ## Run every test
 
 test-unit: ## Run the unit tests, with the race detector
-	CGO_ENABLED=1 go test -race $(TESTFLAGS) $$(go list ./... | grep -v /integration/)
+	CGO_ENABLED=1 $(GO_TEST) -race $(TESTFLAGS) $$(go list ./... | grep -v /integration/)
 
 # The results are never cached, since go cannot see that they depend on the built postern.
 test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one package, TESTFLAGS='-run X -v' one test
-	go test -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
+	$(GO_TEST) -count=1 -p 2 -timeout 40m $(TESTFLAGS) ./integration/$(if $(AREA),$(AREA)/)...
 	@[ "$$(id -u)" = 0 ] || echo "SKIPPED: every test of real pods, since they need root. TESTFLAGS=-v names them."
 	@command -v micromamba >/dev/null || echo "SKIPPED: the tests that fetch an S3 server, Prometheus or clang, since micromamba is not on PATH."
+
+test-race: $(KUBE) ## Run the end-to-end tests of joining, or those of AREA, on a postern built with the race detector
+	CGO_ENABLED=1 go build -race -ldflags=-w -o $(LAB_CACHE)/postern-race ./cmd/postern
+	LAB_POSTERN=$(abspath $(LAB_CACHE))/postern-race $(GO_TEST) -count=1 -timeout 20m $(TESTFLAGS) ./integration/$(or $(AREA),trust)
 
 .PHONY: bench bench-tunnel bench-index
 .NOTPARALLEL: bench
@@ -118,14 +125,16 @@ bench-index: ## Measure the route index with 150,000 pods, and rewrite that tabl
 $(LINT):
 	GOBIN="$$(realpath -m $(@D))" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
-# .ci/run adds cmd/kube, which means compiling Kubernetes.
 LINTED ?= . integration/bench/peers
+# To check types in these would be to compile Kubernetes, so they get gofmt and go mod tidy alone.
+KUBE_MODULES := cmd/kube
 
 lint: $(LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l cmd host integration modules plugins sdk) && \
 		[ -z "$$unformatted" ] || { echo "Run gofmt on: $$unformatted"; exit 1; }
 	for module in $(LINTED); do \
 		(cd $$module && go mod tidy -diff && go vet ./... && $(abspath $(LINT)) run ./...) || exit; done
+	for module in $(KUBE_MODULES); do go mod tidy -C $$module -diff || exit; done
 	GOOS=wasip1 GOARCH=wasm go vet ./sdk/... ./modules/... ./plugins/...
 
 check-darwin:

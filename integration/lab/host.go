@@ -29,6 +29,8 @@ type Host struct {
 	DataDir string
 	// Env is added to the environment of programs started from now on. Nothing is inherited from the test.
 	Env []string
+	// Build is the postern that the host runs from now on: [Postern], unless the test chooses another.
+	Build *Need
 
 	lab   *Lab
 	id    byte   // names its link and hardware address

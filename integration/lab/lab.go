@@ -54,6 +54,7 @@ func New(t T) *Lab {
 	l.logDir, err = os.MkdirTemp(logs, unsafeInFileName.ReplaceAllString(t.Name(), "_")+"-")
 	must(t, "making the lab", err)
 	t.Cleanup(func() { l.close(t) })
+	t.Cleanup(func() { l.failOnRaceReport(t) })
 	l.Hub = l.newHost("hub", hubNumber)
 	l.Hub.boot(t)
 	return l
@@ -69,7 +70,7 @@ func (l *Lab) Host(t T, name string) *Host {
 
 func (l *Lab) newHost(name string, number byte) *Host {
 	dir := filepath.Join(l.dir, name)
-	h := &Host{Name: name, Dir: dir, DataDir: filepath.Join(dir, "data"), lab: l, id: number}
+	h := &Host{Name: name, Dir: dir, DataDir: filepath.Join(dir, "data"), Build: Postern, lab: l, id: number}
 	h.IP, h.IP6 = addresses(number)
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -24,7 +24,7 @@ type Agent struct{ *Process }
 // Postern runs a postern command, such as status, against the host's data directory.
 func (h *Host) Postern(t T, args ...string) Result {
 	t.Helper()
-	return h.Run(t, slices.Concat([]string{Postern.Path(t)}, args, []string{"--data-dir=" + h.DataDir})...)
+	return h.Run(t, slices.Concat([]string{h.Build.Path(t)}, args, []string{"--data-dir=" + h.DataDir})...)
 }
 
 // StartServer starts `postern server` with the host's data directory and [Token], and does not wait for it.
@@ -53,7 +53,7 @@ func (h *Host) StartAgent(t T, server *Server, args ...string) *Agent {
 
 func (h *Host) posternArgs(t T, role, token string, args []string) []string {
 	t.Helper()
-	line := []string{Postern.Path(t), role, "--data-dir=" + h.DataDir, "--kube-bin-dir=" + kubeBinDir(), "--debug"}
+	line := []string{h.Build.Path(t), role, "--data-dir=" + h.DataDir, "--kube-bin-dir=" + kubeBinDir(), "--debug"}
 	if !slices.ContainsFunc(args, func(arg string) bool {
 		name, _, _ := strings.Cut(arg, "=")
 		return name == "--token" || name == "--token-file"

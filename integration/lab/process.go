@@ -21,7 +21,7 @@ const hostPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 // StartCommand starts cmd on the host, in the place of cmd.Start. The caller must call cmd.Wait, or the host cannot power off.
 // cmd.Env is added to the host's environment, and cmd.Dir defaults to the host's Dir.
 func (h *Host) StartCommand(cmd *exec.Cmd) error {
-	cmd.Env = slices.Concat([]string{"PATH=" + hostPath + ":" + kubeBinDir(), "HOME=" + h.Dir}, h.Env, cmd.Env)
+	cmd.Env = slices.Concat([]string{"PATH=" + hostPath + ":" + kubeBinDir(), "HOME=" + h.Dir, "GORACE=log_path=" + h.raceReports()}, h.Env, cmd.Env)
 	if cmd.Dir == "" {
 		cmd.Dir = h.Dir
 	}

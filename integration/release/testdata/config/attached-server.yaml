@@ -1,0 +1,15 @@
+kubeconfig: in-cluster
+egress-grpc-socket: /run/postern/grpc.sock
+egress-listen: 0.0.0.0:8131
+egress-cert-file: /etc/postern/egress.crt
+egress-key-file: /etc/postern/egress.key
+egress-client-ca-file: /etc/postern/egress-ca.crt
+egress-client-name: [kube-apiserver]
+egress-relay: true
+egress-relay-selector: site=hq
+tls-cert-file: /etc/postern/tls.crt
+tls-key-file: /etc/postern/tls.key
+agent-ca-file: /etc/postern/agent-ca.crt
+agent-service-account: tunnels/agent
+agent-audience: tunnels
+lease-namespace: tunnels
