@@ -24,6 +24,10 @@ const (
 	tagServerIsNode  wire.Tag = 11
 	tagMode          wire.Tag = 12
 	tagTime          wire.Tag = 13
+	tagCaller        wire.Tag = 14
+	tagSharedAddress wire.Tag = 15
+	tagCanRelay      wire.Tag = 16
+	tagRanking       wire.Tag = 17
 
 	// Nodes, pods and Services share one set of tags.
 	tagName            wire.Tag = 1
@@ -35,12 +39,18 @@ const (
 	tagServiceAccount  wire.Tag = 7
 	tagHostNetwork     wire.Tag = 8
 	tagPortName        wire.Tag = 9
+	tagResponsive      wire.Tag = 10
+	tagSilent          wire.Tag = 11
+	tagServices        wire.Tag = 12
 
-	tagAction   wire.Tag = 1
-	tagReason   wire.Tag = 2
-	tagTarget   wire.Tag = 3
-	tagSelector wire.Tag = 4
-	tagFallback wire.Tag = 5
+	tagAction     wire.Tag = 1
+	tagReason     wire.Tag = 2
+	tagTarget     wire.Tag = 3
+	tagSelector   wire.Tag = 4
+	tagFallback   wire.Tag = 5
+	tagLimitKey   wire.Tag = 6
+	tagLimitCount wire.Tag = 7
+	tagLimitPer   wire.Tag = 8
 )
 
 // AppendWire appends the request as the ABI lays it out.
@@ -67,7 +77,10 @@ func (r *Request) AppendWire(b []byte) []byte {
 	if !r.Time.IsZero() {
 		b = wire.AppendUint(b, tagTime, uint64(r.Time.UnixNano()), 8)
 	}
-	return b
+	b = wire.AppendUint(b, tagCaller, uint64(r.Caller), 1)
+	b = wire.AppendFlag(b, tagSharedAddress, r.SharedAddress)
+	b = wire.AppendFlag(b, tagCanRelay, r.CanRelay)
+	return wire.AppendUint(b, tagRanking, uint64(r.Ranking), 1)
 }
 
 // ParseRequest reads what [Request.AppendWire] wrote. It skips records that a
@@ -109,6 +122,14 @@ func ParseRequest(message string) (*Request, error) {
 			if nanos := int64(wire.Uint(value)); nanos != 0 {
 				r.Time = time.Unix(0, nanos).UTC()
 			}
+		case tagCaller:
+			r.Caller = Caller(wire.Uint(value))
+		case tagSharedAddress:
+			r.SharedAddress = wire.Flag(value)
+		case tagCanRelay:
+			r.CanRelay = wire.Flag(value)
+		case tagRanking:
+			r.Ranking = Ranking(wire.Uint(value))
 		}
 		if err != nil {
 			return nil, err
@@ -127,6 +148,8 @@ func (n *Node) append(b []byte, tag wire.Tag) []byte {
 	b = wire.AppendFlag(b, tagConnected, n.Connected)
 	b = wire.AppendFlag(b, tagTakesPodTraffic, n.TakesPodTraffic)
 	b = wire.AppendFlag(b, tagLocal, n.Local)
+	b = wire.AppendFlag(b, tagResponsive, n.Responsive)
+	b = wire.AppendFlag(b, tagSilent, n.Silent)
 	return wire.End(b, mark)
 }
 
@@ -144,6 +167,10 @@ func (n *Node) parse(message string) error {
 			n.TakesPodTraffic = wire.Flag(value)
 		case tagLocal:
 			n.Local = wire.Flag(value)
+		case tagResponsive:
+			n.Responsive = wire.Flag(value)
+		case tagSilent:
+			n.Silent = wire.Flag(value)
 		}
 	}
 	return records.Err()
@@ -159,6 +186,7 @@ func (p *Pod) append(b []byte) []byte {
 	b = wire.AppendText(b, tagLabels, p.Labels.records)
 	b = wire.AppendText(b, tagServiceAccount, p.ServiceAccount)
 	b = wire.AppendFlag(b, tagHostNetwork, p.HostNetwork)
+	b = wire.AppendText(b, tagServices, p.Services.records)
 	return wire.End(b, mark)
 }
 
@@ -176,6 +204,8 @@ func (p *Pod) parse(message string) error {
 			p.ServiceAccount = value
 		case tagHostNetwork:
 			p.HostNetwork = wire.Flag(value)
+		case tagServices:
+			p.Services = Names{value}
 		}
 	}
 	return records.Err()
@@ -216,7 +246,10 @@ func (d Decision) AppendWire(b []byte) []byte {
 	b = wire.AppendText(b, tagReason, d.Reason)
 	b = wire.AppendText(b, tagTarget, d.Node)
 	b = wire.AppendText(b, tagSelector, d.Selector)
-	return wire.AppendFlag(b, tagFallback, d.Fallback)
+	b = wire.AppendFlag(b, tagFallback, d.Fallback)
+	b = wire.AppendText(b, tagLimitKey, d.Limit.Key)
+	b = wire.AppendUint(b, tagLimitCount, uint64(d.Limit.Count), 4)
+	return wire.AppendUint(b, tagLimitPer, uint64(d.Limit.Per), 8)
 }
 
 // ParseDecision reads what [Decision.AppendWire] wrote. It checks the layout;
@@ -239,11 +272,21 @@ func ParseDecision(message string) (Decision, error) {
 			d.Selector = value
 		case tagFallback:
 			d.Fallback = wire.Flag(value)
+		case tagLimitKey:
+			d.Limit.Key = value
+		case tagLimitCount:
+			d.Limit.Count = uint32(wire.Uint(value))
+		case tagLimitPer:
+			d.Limit.Per = time.Duration(wire.Uint(value))
 		default:
 			if !records.Tag.Optional() {
-				return Decision{}, errors.New("record " + strconv.Itoa(int(records.Tag)) + " is unknown to this version")
+				return Decision{}, unknownRecord(records.Tag)
 			}
 		}
 	}
 	return d, records.Err()
+}
+
+func unknownRecord(tag wire.Tag) error {
+	return errors.New("record " + strconv.Itoa(int(tag)) + " is unknown to this version")
 }

@@ -57,6 +57,29 @@ func TestVersion1TagsNeverChange(t *testing.T) {
 	}
 }
 
+func TestLaterTagsNeverChangeEither(t *testing.T) {
+	const yes = "\x01"
+	request := sdk.Request{
+		Node: sdk.Node{Responsive: true, Silent: true}, Pod: sdk.Pod{Services: sdk.NewNames("web", "all", "web")},
+		Caller: sdk.CallerControlPlane, SharedAddress: true, CanRelay: true, Ranking: sdk.RankingOwners,
+	}
+	want := record(8, record(10, yes), record(11, yes)) + record(9, record(12, record(1, "all"), record(1, "web"))) +
+		record(14, "\x01") + record(15, yes) + record(16, yes) + record(17, "\x02")
+	if got, err := sdk.ParseRequest(want); string(request.AppendWire(nil)) != want || err != nil || *got != request {
+		t.Errorf("got  %q, %v\nwant %q", request.AppendWire(nil), err, want)
+	}
+	decision := sdk.Relay("").AtMost(258, 3, "key")
+	want = record(1, "\x06") + record(6, "key") + record(7, "\x02\x01\x00\x00") + record(8, "\x03\x00\x00\x00\x00\x00\x00\x00")
+	if got, err := sdk.ParseDecision(want); string(decision.AppendWire(nil)) != want || err != nil || got != decision {
+		t.Errorf("got  %q, %v\nwant %q", decision.AppendWire(nil), err, want)
+	}
+	for rank, want := range map[int32]string{0: "\x00\x00\x00\x00", -2: "\xfe\xff\xff\xff"} {
+		if got, ranked, err := sdk.ParseRank(record(1, want)); string(sdk.AppendRank(nil, rank)) != record(1, want) || got != rank || !ranked || err != nil {
+			t.Errorf("rank %d: got %q and %d, %v", rank, sdk.AppendRank(nil, rank), got, err)
+		}
+	}
+}
+
 func TestTheABIDocumentsExamplesAreRight(t *testing.T) {
 	page, err := os.ReadFile("../docs/abi.md")
 	if err != nil {
@@ -112,10 +135,13 @@ func FuzzMessages(f *testing.F) {
 	f.Add(string(sdk.TunnelAny("a=b", "why").OrDirect().AppendWire(nil)))
 	f.Fuzz(func(t *testing.T, message string) {
 		if r, err := sdk.ParseRequest(message); err == nil {
-			_ = r.Pod.Labels.String()
+			_, _ = r.Pod.Labels.String(), r.Pod.Services.Has("")
 			if again, err := sdk.ParseRequest(string(r.AppendWire(nil))); err != nil || *again != *r {
 				t.Errorf("%+v became %+v, %v", r, again, err)
 			}
+		}
+		if rank, ranked, err := sdk.ParseRank(message); err == nil && ranked && !strings.Contains(message, string(sdk.AppendRank(nil, rank))) {
+			t.Errorf("%q does not hold the rank %d", message, rank)
 		}
 		if d, err := sdk.ParseDecision(message); err == nil {
 			if again, err := sdk.ParseDecision(string(d.AppendWire(nil))); err != nil || again != d {

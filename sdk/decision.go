@@ -3,10 +3,11 @@ package sdk
 import (
 	"strconv"
 	"strings"
+	"time"
 )
 
 // Decision is a policy's answer. Make one with [Pass], [Direct], [Deny],
-// [Unavailable], [Tunnel] or [TunnelAny]. The zero value passes.
+// [Unavailable], [Tunnel], [TunnelAny] or [Relay]. The zero value passes.
 type Decision struct {
 	Action Action
 	// Reason is shown in logs and, when the connection fails, by kubectl. The
@@ -19,6 +20,27 @@ type Decision struct {
 	Selector string
 	// Fallback lets the host dial directly if the tunnel cannot be used.
 	Fallback bool
+	// Limit, unless it is zero, has the host deny requests that come too fast.
+	Limit Limit
+}
+
+// Limit is a rate that the host counts for a module, across all its instances.
+// Each server counts for itself.
+type Limit struct {
+	// Key tells apart what is counted, such as a namespace. Up to 256 bytes.
+	Key string
+	// Count requests may come at once, and Count more in each Per.
+	Count uint32
+	Per   time.Duration
+}
+
+// String describes the rate, as in "10 per 1m0s for default".
+func (l Limit) String() string {
+	text := strconv.FormatUint(uint64(l.Count), 10) + " per " + l.Per.String()
+	if l.Key != "" {
+		text += " for " + l.Key
+	}
+	return text
 }
 
 // Action is what a decision asks of the host.
@@ -32,6 +54,7 @@ const (
 	ActionUnavailable
 	ActionTunnel
 	ActionTunnelAny
+	ActionRelay
 )
 
 // String returns the name that case files, logs and metrics use.
@@ -49,6 +72,8 @@ func (a Action) String() string {
 		return "tunnel"
 	case ActionTunnelAny:
 		return "tunnel-any"
+	case ActionRelay:
+		return "relay"
 	}
 	return "action-" + strconv.Itoa(int(a))
 }
@@ -81,6 +106,18 @@ func TunnelAny(selector, reason string) Decision {
 	return Decision{Action: ActionTunnelAny, Selector: selector, Reason: reason}
 }
 
+// Relay tunnels through an agent that offers to dial the destination in the
+// place of its own node. It finds one only where [Request.CanRelay] is set.
+func Relay(reason string) Decision { return Decision{Action: ActionRelay, Reason: reason} }
+
+// AtMost returns a decision that holds for count requests with this key in each
+// per. The host denies the rest. Pass().AtMost limits a rate and leaves the
+// route to the next module.
+func (d Decision) AtMost(count uint32, per time.Duration, key string) Decision {
+	d.Limit = Limit{Key: key, Count: count, Per: per}
+	return d
+}
+
 // OrDirect returns a tunnel decision that lets the host fall back to a direct
 // dial. Each fallback is logged and counted.
 func (d Decision) OrDirect() Decision {
@@ -104,6 +141,9 @@ func (d Decision) String() string {
 	}
 	if d.Fallback {
 		text += " or direct"
+	}
+	if d.Limit != (Limit{}) {
+		text += ", at most " + d.Limit.String()
 	}
 	if d.Reason != "" {
 		text += ": " + d.Reason

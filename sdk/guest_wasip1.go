@@ -40,13 +40,25 @@ func configure(size uint32) uint64 {
 }
 
 //go:wasmexport postern_decide
-func decide(size uint32) uint64 {
+func decide(size uint32) uint64 { return answer(policy(request(size)).AppendWire(output[:0])) }
+
+//go:wasmexport postern_rank
+func rank(size uint32) uint64 {
+	if len(rankers) > 0 {
+		if r := request(size); rankers[r.Ranking] != nil {
+			return answer(AppendRank(output[:0], rankers[r.Ranking](r)))
+		}
+	}
+	return 0
+}
+
+func request(size uint32) *Request {
 	// The copy lets a policy keep the request's strings.
 	r, err := ParseRequest(string(input[:size]))
 	if err != nil {
 		panic(err)
 	}
-	return answer(policy(r).AppendWire(output[:0]))
+	return r
 }
 
 func answer(message []byte) uint64 {

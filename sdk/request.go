@@ -24,7 +24,8 @@ type Request struct {
 
 	// IP is the address to be dialled: the endpoint's for a Service, the
 	// InternalIP for a node's name. It is never IPv4-mapped and has no zone.
-	// It is invalid for a name that has not been resolved.
+	// It is invalid for a name that has not been resolved, and for a node whose
+	// address the server has refused.
 	IP netip.Addr
 	// Port is the port to be dialled. It differs from AskedPort only for a
 	// Service's endpoint.
@@ -56,6 +57,42 @@ type Request struct {
 	Mode Mode
 	// Time is when the question was put.
 	Time time.Time
+
+	// Caller is the part of the API server that asks.
+	Caller Caller
+	// SharedAddress is set if Node is not the only machine with this address, as
+	// when sites use the same LAN addresses. A direct dial may then reach another.
+	SharedAddress bool
+	// CanRelay is set if the destination's node has no agent connected, and
+	// another node's agent offers to dial the address. See [Relay].
+	CanRelay bool
+	// Ranking is set only in a request to a [Ranker].
+	Ranking Ranking
+}
+
+// Caller is one of the API server's egress selections.
+type Caller uint8
+
+// The callers.
+const (
+	// CallerCluster carries logs, exec, the proxy subresources, and the webhooks
+	// and aggregated APIs that are given as a Service.
+	CallerCluster Caller = iota
+	// CallerControlPlane carries authentication, authorization and audit webhooks,
+	// and all that are given by URL. Since no node may attract those, its requests
+	// name a node or a pod only for a Service's endpoint.
+	CallerControlPlane
+)
+
+// String returns the selection's name.
+func (c Caller) String() string {
+	switch c {
+	case CallerCluster:
+		return "cluster"
+	case CallerControlPlane:
+		return "controlplane"
+	}
+	return "caller-" + strconv.Itoa(int(c))
 }
 
 // Node is a Kubernetes node. Name is empty if there is none.
@@ -69,6 +106,11 @@ type Node struct {
 	TakesPodTraffic bool
 	// Local is set if this is the server's own node.
 	Local bool
+	// Responsive is set if the agent is connected, answers its heartbeats and is
+	// not stopping.
+	Responsive bool
+	// Silent is set if the control plane has stopped hearing from the kubelet.
+	Silent bool
 }
 
 // Pod is a Kubernetes pod. Name is empty if there is none.
@@ -78,6 +120,8 @@ type Pod struct {
 	Labels         Labels
 	ServiceAccount string
 	HostNetwork    bool
+	// Services are those of the pod's namespace whose selector matches it.
+	Services Names
 }
 
 // Service is a Kubernetes Service. Name is empty if there is none.

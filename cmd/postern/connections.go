@@ -45,7 +45,7 @@ closes or fails; with -o json each line is a JSON object.`,
 		},
 	}
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "Keep printing as connections open, close and fail")
-	return addOutputFlag(addClientFlags(cmd))
+	return addOutputFlag(addClientFlags(cmd, closeConnectionsCommand()))
 }
 
 func printConnections(w io.Writer, now egress.Connections) error {
@@ -94,6 +94,9 @@ func describeRecord(r egress.Record) string {
 	case r.State == egress.StateClosed:
 		after = r.DurationSeconds
 		detail += fmt.Sprintf("  %s up, %s down in %s", showBytes(r.BytesUp), showBytes(r.BytesDown), showSeconds(after))
+		if r.ClosedBy != "" {
+			detail += ", by " + r.ClosedBy
+		}
 	}
 	at := r.Time.Add(time.Duration(after * float64(time.Second)))
 	return fmt.Sprintf("%s  %-6s  #%d  %s  %s", at.Local().Format(time.TimeOnly), r.State, r.ID, cmp.Or(r.Target, "-"), detail)

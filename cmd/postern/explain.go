@@ -13,12 +13,14 @@ import (
 
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/sdk"
 )
 
 func init() { register(explainCommand) }
 
 func explainCommand() *cobra.Command {
 	var request egress.ExplainRequest
+	var caller string
 	cmd := &cobra.Command{
 		Use:   "explain TARGET",
 		Short: "Say how the API server's connection to a target is routed, and why",
@@ -46,6 +48,13 @@ or is known to fail without a dial.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Target = args[0]
+			switch caller {
+			case sdk.CallerCluster.String():
+			case sdk.CallerControlPlane.String():
+				request.Caller = sdk.CallerControlPlane
+			default:
+				return fmt.Errorf("--caller is cluster or controlplane, not %q", caller)
+			}
 			e, err := callServer[egress.Explanation](cmd, egress.ExplainPath, request)
 			if err != nil {
 				return err
@@ -58,6 +67,7 @@ or is known to fail without a dial.`,
 		},
 	}
 	cmd.Flags().BoolVar(&request.Dial, "dial", false, "Make the connection too, and say which hop fails")
+	cmd.Flags().StringVar(&caller, "caller", sdk.CallerCluster.String(), "Which selection asks: cluster, or controlplane for a webhook given by URL")
 	return addOutputFlag(addClientFlags(cmd))
 }
 

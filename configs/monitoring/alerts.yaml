@@ -66,12 +66,12 @@ groups:
           description: Its log names the node whose agent is away.
 
       - alert: PosternSharedNodeAddress
-        expr: postern_routes_shared_addresses > 0
+        expr: postern_routes_ambiguous_addresses > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Several nodes claim one address, so connections to it are refused.
-          description: Run postern routes. If the sites share addresses on purpose, have the API server prefer Hostname and drop this rule.
+          summary: Several nodes claim one address, and the API server cannot tell their kubelets apart.
+          description: Run postern status. If the API server is set to prefer Hostname, drop this rule.
 
       - alert: PosternPolicyNotLoaded
         expr: postern_policy_state{state!="active"} == 1

@@ -56,7 +56,7 @@ type Authorizer struct {
 func New(options Options) *Authorizer {
 	a := &Authorizer{Options: options, changed: make(chan struct{}), known: make(chan struct{}), rules: rules{
 		allow: options.Allow, kubeletPort: options.Kubelet.Port(),
-		nodeIPs: options.Node.IPs(), nodeNames: options.Node.Names(), pods: map[types.UID]*pod{},
+		nodeIPs: options.Node.IPs(), nodeNames: options.Node.Names(), pods: map[types.UID]*pod{}, interfaces: interfaces(),
 	}}
 	a.informed = sync.OnceFunc(func() { close(a.known) })
 	a.loadCache()
@@ -183,9 +183,8 @@ func (a *Authorizer) dialKubelet(ctx context.Context, port uint16) (net.Conn, er
 	}
 	// It may listen on one address only.
 	var others []netip.AddrPort
-	local, _ := net.InterfaceAddrs()
-	for _, address := range local {
-		if prefix, err := netip.ParsePrefix(address.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() && prefix.Addr() != first.Addr() {
+	for _, prefix := range interfaces() {
+		if !prefix.Addr().IsLinkLocalUnicast() && prefix.Addr() != first.Addr() {
 			others = append(others, netip.AddrPortFrom(prefix.Addr(), port))
 		}
 	}
@@ -193,6 +192,16 @@ func (a *Authorizer) dialKubelet(ctx context.Context, port uint16) (net.Conn, er
 		return conn, nil
 	}
 	return nil, fmt.Errorf("the kubelet listens on no address of its node: %w", err)
+}
+
+func interfaces() (own []netip.Prefix) {
+	addresses, _ := net.InterfaceAddrs()
+	for _, address := range addresses {
+		if prefix, err := netip.ParsePrefix(address.String()); err == nil {
+			own = append(own, prefix)
+		}
+	}
+	return own
 }
 
 // nodeAddress is where this process finds its node.

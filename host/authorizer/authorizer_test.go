@@ -161,3 +161,25 @@ func TestANameIsCheckedByItsAddresses(t *testing.T) {
 	}
 	_ = conn.Close()
 }
+
+func TestAStatusCannotOpenTheNodesOwnPorts(t *testing.T) {
+	a := edge(config.ModePod)
+	for _, ip := range []string{"192.0.2.5", "127.0.0.1", "169.254.0.7", "192.168.7.2", "10.42.0.1", "10.42.0.3"} {
+		a.setPod(podAt(types.UID(ip), ip, nil))
+	}
+	a.rules.interfaces = []netip.Prefix{netip.MustParsePrefix("192.168.7.2/24"), netip.MustParsePrefix("10.42.0.1/24")}
+	for _, p := range a.rules.pods {
+		if ip := p.ips[0].String(); admits(a, ip+":22") != (ip == "10.42.0.3") {
+			t.Errorf("a pod at %s: admitted %v", ip, admits(a, ip+":22"))
+		}
+	}
+
+	a = edge(config.ModeCluster)
+	a.setNode(&corev1.Node{
+		Spec:   corev1.NodeSpec{PodCIDRs: []string{"0.0.0.0/0"}},
+		Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "127.0.0.1"}}},
+	})
+	if admits(a, "127.0.0.1:22") || admits(a, "192.168.7.1:80") {
+		t.Error("the Node opened loopback or the LAN")
+	}
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/routes"
 )
 
 // pod is what the rules need of one of this node's pods. A finished pod has neither list.
@@ -29,6 +30,7 @@ type rules struct {
 	nodeIPs     []netip.Addr // internal ones first
 	nodeNames   []string
 	podCIDRs    []netip.Prefix
+	interfaces  []netip.Prefix // this machine's addresses, with their subnets
 	pods        map[types.UID]*pod
 }
 
@@ -47,20 +49,32 @@ func (r *rules) allows(dest netip.AddrPort) bool {
 	}
 	ip := dest.Addr()
 	onNode := slices.Contains(r.nodeIPs, ip)
-	if r.mode == config.ModeCluster && (onNode || inPodNetwork(r.clusterCIDRs, ip) || inPodNetwork(r.podCIDRs, ip)) {
+	if r.mode == config.ModeCluster && (onNode || r.inPodNetwork(ip)) {
 		return true
 	}
+	mayBePod := !onNode && ip.IsGlobalUnicast() && !r.isInterface(ip)
 	for _, p := range r.pods {
-		if slices.Contains(p.ips, ip) || (onNode && slices.Contains(p.hostPorts, dest.Port())) {
+		if mayBePod && slices.Contains(p.ips, ip) || (onNode && slices.Contains(p.hostPorts, dest.Port())) {
 			return true
 		}
 	}
 	return false
 }
 
-// inPodNetwork leaves out what no pod can have, however wide a network the server names.
-func inPodNetwork(cidrs []netip.Prefix, ip netip.Addr) bool {
-	return ip.IsGlobalUnicast() && slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) })
+// inPodNetwork leaves out what no pod can have, however wide a network the server or the Node names.
+func (r *rules) inPodNetwork(ip netip.Addr) bool {
+	return ip.IsGlobalUnicast() && (slices.ContainsFunc(r.clusterCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) }) ||
+		slices.ContainsFunc(r.podCIDRs, func(cidr netip.Prefix) bool {
+			return cidr.Contains(ip) && routes.Networks{Cluster: r.clusterCIDRs}.CheckPodCIDR(cidr) == nil
+		}))
+}
+
+// isInterface reports whether ip leads to this machine's own ports, though the Node does not list
+// it: it is the machine's on a subnet outside the pod network, or the gateway of its pods' bridge.
+func (r *rules) isInterface(ip netip.Addr) bool {
+	return slices.ContainsFunc(r.interfaces, func(own netip.Prefix) bool {
+		return own.Addr() == ip && !own.IsSingleIP() && (!r.inPodNetwork(ip) || own.Masked().Addr().Next() == ip)
+	})
 }
 
 // scope says what the mode admits, for the text of a refusal.

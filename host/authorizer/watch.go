@@ -25,6 +25,7 @@ func (a *Authorizer) Register(r *controllers.Registry) error {
 
 func (a *Authorizer) setNode(from *corev1.Node) {
 	n := routes.NodeOf(from)
+	n.IPs = slices.DeleteFunc(n.IPs, func(ip netip.Addr) bool { return !ip.IsGlobalUnicast() })
 	ips := slices.Concat(a.Node.IPs(), n.IPs)
 	if slices.ContainsFunc(from.Status.Addresses, func(a corev1.NodeAddress) bool { return a.Type == corev1.NodeInternalIP }) {
 		ips = slices.Concat(n.IPs, a.Node.IPs())
@@ -36,7 +37,9 @@ func (a *Authorizer) setNode(from *corev1.Node) {
 }
 
 func (a *Authorizer) setPod(p *pod) {
+	own := interfaces()
 	a.change(func(r *rules) {
+		r.interfaces = own
 		a.logDifference(r.pods[p.UID], p)
 		r.pods[p.UID] = p
 	})

@@ -154,10 +154,14 @@ func (c *Config) checkAPIServerFiles(a argCheck) {
 	file, err := cmdline.ReadConfig[struct {
 		Selections []selection `yaml:"egressSelections"`
 	}](a.flags.Value(name))
+	toEgressSocket := func(name string) bool {
+		return slices.ContainsFunc(file.Selections, func(s selection) bool { return s.Name == name && s.Connection.Transport.UDS.Name == c.EgressSocket })
+	}
+	if toEgressSocket("controlplane") {
+		a.warn("sends the controlplane selection to egress-socket, where a node can attract it; send it to egress-controlplane-socket", name)
+	}
 	switch {
-	case slices.ContainsFunc(file.Selections, func(s selection) bool {
-		return s.Name == "cluster" && s.Connection.Transport.UDS.Name == c.EgressSocket
-	}):
+	case toEgressSocket("cluster"):
 	case c.EgressSelectorMode == ModeDisabled:
 		a.warn("takes the API server's connections past Postern, so no policy sees them", name)
 	case err != nil && c.source.elsewhere && a.flags.Value(name) != "":

@@ -97,11 +97,12 @@ type ControlPlane struct {
 
 // Egress holds the keys that decide how the API server's connections are routed.
 type Egress struct {
-	EgressSelectorMode Mode              `key:"egress-selector-mode" oneof:"disabled,agent,pod,cluster" shown:"agent; cluster when attached" help:"Which built-in policy routes connections; SIGHUP rereads it"`
-	EgressSocket       string            `key:"egress-socket" kind:"path" shown:"<data-dir>/server/egress.sock" help:"Unix socket where the API server sends HTTP CONNECT"`
-	PluginsDir         string            `key:"plugins-dir" kind:"path" default:"/etc/postern/plugins" help:"Directory of custom *.wasm policies; it may be absent"`
-	Policies           map[string]Policy `key:"policies" help:"Options of each custom policy, by module name; files only, and SIGHUP rereads it"`
-	AccessLog          string            `key:"access-log" kind:"output" help:"File that gets one JSON line for each connection, or - for standard output"`
+	EgressSelectorMode       Mode              `key:"egress-selector-mode" oneof:"disabled,agent,pod,cluster" shown:"agent; cluster when attached" help:"Which built-in policy routes connections; SIGHUP rereads it"`
+	EgressSocket             string            `key:"egress-socket" kind:"path" shown:"<data-dir>/server/egress.sock" help:"Unix socket where the API server sends HTTP CONNECT"`
+	EgressControlPlaneSocket string            `key:"egress-controlplane-socket" kind:"path" shown:"egress-socket, with -cp before .sock" help:"The same for the API server's controlplane selection, which no node can attract"`
+	PluginsDir               string            `key:"plugins-dir" kind:"path" default:"/etc/postern/plugins" help:"Directory of custom *.wasm policies; it may be absent"`
+	Policies                 map[string]Policy `key:"policies" help:"Options of each custom policy, by module name; files only, and SIGHUP rereads it"`
+	AccessLog                string            `key:"access-log" kind:"output" help:"File that gets one JSON line for each connection, or - for standard output"`
 }
 
 // Attachment holds the keys for a cluster that Postern does not run.

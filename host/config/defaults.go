@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/postern-project/postern/host/datadir"
 )
@@ -40,6 +41,7 @@ func (c *Config) fillDefaults() (err error) {
 	}
 	dir := datadir.Dir(c.DataDir)
 	c.EgressSocket = cmp.Or(c.EgressSocket, dir.Path("server", "egress.sock"))
+	c.EgressControlPlaneSocket = cmp.Or(c.EgressControlPlaneSocket, strings.TrimSuffix(c.EgressSocket, ".sock")+"-cp.sock")
 	c.EtcdSnapshotDir = cmp.Or(c.EtcdSnapshotDir, dir.Snapshots())
 	mode, port := ModeAgent, c.HTTPSListenPort
 	if c.Attached() {

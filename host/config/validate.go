@@ -36,6 +36,9 @@ func (c *Config) validate() []error {
 	if c.CertificateLifetime < minCertificateLifetime {
 		refuse("certificate-lifetime", "must be at least %s", minCertificateLifetime)
 	}
+	if c.EgressControlPlaneSocket == c.EgressSocket || c.EgressControlPlaneSocket == c.EgressGRPCSocket {
+		refuse("egress-controlplane-socket", "is the same path as another egress socket; choose another")
+	}
 	if c.EgressGRPCSocket == c.EgressSocket {
 		refuse("egress-grpc-socket", "is the same path as egress-socket; choose another")
 	}

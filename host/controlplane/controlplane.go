@@ -115,7 +115,7 @@ func (c *ControlPlane) writeAdminKubeconfig() error {
 // StartAPI launches the API server. It does not wait for it, since becoming
 // ready may take a webhook, which takes the route index, which starts next.
 func (c *ControlPlane) StartAPI() (err error) {
-	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.cfg.EgressSocket), 0o600); err != nil {
+	if err := atomicfile.Write(c.egressSelectorFile(), egressSelector(c.cfg.EgressSocket, c.cfg.EgressControlPlaneSocket), 0o600); err != nil {
 		return err
 	}
 	flags, err := c.apiServerFlags(c.store.Access())

@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/routes"
 )
 
 func (c *ControlPlane) apiServerDefaults(etcd datastore.Access) map[string]string {
@@ -54,8 +55,8 @@ func (c *ControlPlane) apiServerDefaults(etcd datastore.Access) map[string]strin
 		"kubelet-certificate-authority": a.NodeServing.CertFile,
 		"kubelet-client-certificate":    c.certs.kubeletClient.CertFile,
 		"kubelet-client-key":            c.certs.kubeletClient.KeyFile,
-		// nodes/proxy fails for a name that this machine cannot resolve.
-		"kubelet-preferred-address-types": "InternalIP,ExternalIP,Hostname",
+		// Not Hostname first: nodes/proxy fails for a name that this machine cannot resolve.
+		"kubelet-preferred-address-types": routes.DefaultAddressTypes,
 
 		"proxy-client-cert-file":             c.certs.frontProxy.CertFile,
 		"proxy-client-key-file":              c.certs.frontProxy.KeyFile,
@@ -180,11 +181,11 @@ func (c *ControlPlane) egressSelectorFile() string {
 	return c.dir.Path("server", "egress-selector.yaml")
 }
 
-// egressSelector sends all but etcd's traffic to the socket in every mode, so that policies always apply.
-func egressSelector(socket string) []byte {
+// egressSelector sends all but etcd's traffic to the sockets in every mode, so that policies always apply.
+func egressSelector(cluster, controlPlane string) []byte {
 	text := []byte("apiVersion: apiserver.k8s.io/v1beta1\nkind: EgressSelectorConfiguration\negressSelections:\n")
-	for _, name := range []string{"cluster", "controlplane"} {
-		text = fmt.Appendf(text, "- name: %s\n  connection:\n    proxyProtocol: HTTPConnect\n    transport:\n      uds:\n        udsName: %q\n", name, socket)
+	for _, selection := range [][2]string{{"cluster", cluster}, {"controlplane", controlPlane}} {
+		text = fmt.Appendf(text, "- name: %s\n  connection:\n    proxyProtocol: HTTPConnect\n    transport:\n      uds:\n        udsName: %q\n", selection[0], selection[1])
 	}
 	return text
 }

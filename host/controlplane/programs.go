@@ -22,8 +22,10 @@ type Programs map[string]string
 
 // FindPrograms locates the programs, and checks what would make them fail at once.
 func FindPrograms(cfg *config.Config) (Programs, error) {
-	if len(cfg.EgressSocket) > unixsock.MaxPath {
-		return nil, fmt.Errorf("the egress socket's path %s is longer than the %d bytes that the API server can dial; set a shorter egress-socket", cfg.EgressSocket, unixsock.MaxPath)
+	for _, socket := range []string{cfg.EgressSocket, cfg.EgressControlPlaneSocket} {
+		if len(socket) > unixsock.MaxPath {
+			return nil, fmt.Errorf("the egress socket's path %s is longer than the %d bytes that the API server can dial; set a shorter egress-socket or egress-controlplane-socket", socket, unixsock.MaxPath)
+		}
 	}
 	programs := Programs{}
 	for _, program := range []struct {

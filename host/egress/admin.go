@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/postern-project/postern/host/admin"
-	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/routes"
 )
 
@@ -16,10 +15,8 @@ const (
 	RoutesPath      = "/v1/routes"
 	ConnectionsPath = "/v1/connections"
 	WatchPath       = "/v1/connections/watch"
+	ClosePath       = "/v1/connections/close"
 )
-
-// shownConflicts bounds the status of a cluster where every site has the same addresses.
-const shownConflicts = 10
 
 // RoutesRequest narrows a listing. Empty fields match everything.
 type RoutesRequest struct {
@@ -63,6 +60,7 @@ func (r *Router) Routes(_ context.Context, want RoutesRequest) ([]ListedRoute, e
 func adminRoutes(r *Router) admin.Outs {
 	all := []admin.Route{
 		admin.JSON(ExplainPath, r.Explain),
+		admin.JSON(ClosePath, r.Close),
 		admin.JSON(RoutesPath, r.Routes),
 		admin.JSON(ConnectionsPath, func(context.Context, struct{}) (Connections, error) { return r.tracker.Connections(), nil }),
 		admin.Stream(WatchPath, func(ctx context.Context, _ struct{}, send func(Record) error) error {
@@ -74,29 +72,4 @@ func adminRoutes(r *Router) admin.Outs {
 		all[i].Early = true
 	}
 	return admin.Outs{Routes: all}
-}
-
-func healthCheck(r *Router) health.Out {
-	return health.Out{Check: health.Check{Name: "routing", Report: r.report}}
-}
-
-func (r *Router) report(context.Context) []health.Item {
-	if !r.hasSynced() {
-		return []health.Item{{Name: "index", Detail: "waiting for the first list from the API server; connections get 503 until then", Gates: true}}
-	}
-	size := r.index.Size()
-	items := []health.Item{{
-		Name: "index", Healthy: true, Gates: true,
-		Detail: fmt.Sprintf("%s mode; %d nodes, %d pods, %d services", r.mode(), size.Nodes, size.Pods, size.Services),
-	}}
-	for _, clash := range r.index.Clashes() {
-		if live := r.live(clash.Nodes); len(live) > 1 && len(items) <= shownConflicts {
-			item := health.Item{Name: clash.IP.String(), Healthy: r.byName, Detail: "ambiguous: shared by nodes " + routes.NameSome(live)}
-			if !r.byName {
-				item.Detail += "; " + routes.AmbiguityCure
-			}
-			items = append(items, item)
-		}
-	}
-	return items
 }

@@ -6,10 +6,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/postern-project/postern/host/config"
-	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/tunnel"
-	"github.com/postern-project/postern/sdk"
 )
 
 // Tunnels is what the Router needs of a *tunnel.Server, whose methods these are.
@@ -74,20 +71,6 @@ func (r *Router) agentState(node string) AgentState {
 	}
 }
 
-// nodeFacts takes a nil n for a node whose object is missing.
-func (r *Router) nodeFacts(name string, n *routes.Node) sdk.Node {
-	if name == "" {
-		return sdk.Node{}
-	}
-	agent := r.agentState(name)
-	facts := sdk.Node{Name: name, Connected: agent.Connected, Local: agent.Local}
-	facts.TakesPodTraffic = config.Mode(agent.Mode).TakesPodTraffic()
-	if n != nil {
-		facts.Labels, facts.TakesPodTraffic = n.Labels, facts.TakesPodTraffic || n.Labelled
-	}
-	return facts
-}
-
 func (r *Router) connected(node string) bool {
 	_, ok := r.tunnels.Agent(node)
 	return ok
@@ -96,16 +79,19 @@ func (r *Router) connected(node string) bool {
 // responsive reports whether a dial to the node, or through it, is likely to be answered.
 func (r *Router) responsive(node string) bool {
 	agent := r.agentState(node)
-	return node != "" && (agent.Local || agent.Connected && !agent.Late && !agent.Draining)
+	return agent.Local || agent.responsive()
+}
+
+func (s AgentState) responsive() bool { return s.Connected && !s.Late && !s.Draining }
+
+func shuffle[T any](all []T) {
+	rand.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
 }
 
 // order shuffles candidates, which spreads the load, and then brings as many
 // preferred ones to the front as a connection may try.
 func order[T any](candidates []T, preferred func(T) bool) {
-	if len(candidates) < 2 {
-		return
-	}
-	rand.Shuffle(len(candidates), func(i, j int) { candidates[i], candidates[j] = candidates[j], candidates[i] })
+	shuffle(candidates)
 	for i, front := 0, 0; i < len(candidates) && front < maxDials; i++ {
 		if preferred(candidates[i]) {
 			candidates[front], candidates[i] = candidates[i], candidates[front]

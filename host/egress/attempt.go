@@ -3,7 +3,6 @@ package egress
 import (
 	"context"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -20,11 +19,13 @@ import (
 type attempt struct {
 	*Router
 
-	asked target
+	query
 	trace *trace // nil unless explaining
 	dry   bool   // decide, but neither wait nor dial
 	began time.Time
 	dials atomic.Int32
+	// proxyByName is set if a proxy may resolve the name that was asked for.
+	proxyByName atomic.Bool
 }
 
 // run connects, asking again as the cluster changes while that may help.
@@ -96,14 +97,16 @@ func (a *attempt) toTarget(ctx context.Context) outcome {
 	if a.asked.ip.IsValid() {
 		return a.toAddress(ctx, a.asked.ip)
 	}
-	m, _ := a.index.LookupName(a.asked.host, a.asked.port)
-	m.Port = a.asked.port
-	return a.toCandidate(ctx, candidateOf(m))
+	p := candidate{Match: routes.Match{Port: a.asked.port}, named: true}
+	if a.caller != sdk.CallerControlPlane {
+		p.Match, _ = a.index.LookupName(a.asked.host, a.asked.port)
+	}
+	return a.toCandidate(ctx, p)
 }
 
 func (a *attempt) toAddress(ctx context.Context, ip netip.Addr) outcome {
 	at := netip.AddrPortFrom(ip, a.asked.port)
-	m := a.index.Lookup(at)
+	m := a.lookup(at)
 	if m.Kind == sdk.KindOther && m.InServiceCIDR && !a.dry {
 		m = a.awaitService(ctx, at)
 	}
@@ -117,7 +120,7 @@ func (a *attempt) awaitService(ctx context.Context, at netip.AddrPort) routes.Ma
 	defer cancel()
 	for {
 		changed := a.index.Changed()
-		if m := a.index.Lookup(at); m.Kind != sdk.KindOther || ctx.Err() != nil {
+		if m := a.lookup(at); m.Kind != sdk.KindOther || ctx.Err() != nil {
 			return m
 		}
 		select {
@@ -131,42 +134,7 @@ func (a *attempt) toCandidate(ctx context.Context, p candidate) outcome {
 	if len(p.Rivals) > 0 {
 		return a.toShared(ctx, p)
 	}
-	return a.carryOut(ctx, p, a.decide(p))
-}
-
-// toShared handles an address or a name that several nodes claim.
-func (a *attempt) toShared(ctx context.Context, p candidate) outcome {
-	live := a.live(p.Rivals)
-	as := func(n *routes.Node) candidate {
-		settled := p
-		settled.Match = a.index.OnNode(p.Match, n)
-		return settled
-	}
-	if len(live) == 1 {
-		return a.toCandidate(ctx, as(live[0]))
-	}
-	var v verdict
-	for _, n := range live {
-		switch v = a.decide(as(n)); {
-		case v.Err != nil || v.Action == sdk.ActionDeny:
-			return a.carryOut(ctx, as(n), v)
-		case v.Action != sdk.ActionDirect:
-			return failed(fail(ReasonAmbiguous, HopIndex, "%s is ambiguous: nodes %s share this address", a.asked, routes.NameSome(live)).
-				cure(routes.AmbiguityCure).on(Route{Destination: p.destination(a.asked)}))
-		}
-	}
-	// Whoever owns it, it is dialled directly, so nothing is in doubt.
-	return a.carryOut(ctx, p, v)
-}
-
-// live leaves out nodes that nobody hears from, unless that is all of them: the
-// Node of a machine that was replaced may linger for ever.
-func (r *Router) live(nodes []*routes.Node) []*routes.Node {
-	live := slices.DeleteFunc(slices.Clone(nodes), func(n *routes.Node) bool { return n.Silent && !r.connected(n.Name) })
-	if len(live) == 0 {
-		return nodes
-	}
-	return live
+	return a.carryOut(ctx, p, a.decide(p)).after(p)
 }
 
 // A verdict is the chain's answer on a candidate, and where to note what came of it.
@@ -177,7 +145,7 @@ type verdict struct {
 }
 
 func (a *attempt) decide(p candidate) verdict {
-	request := a.request(p)
+	request := a.request(a.query, p)
 	if a.trace == nil {
 		return verdict{Verdict: a.chain.Decide(request)}
 	}
@@ -185,38 +153,8 @@ func (a *attempt) decide(p candidate) verdict {
 	return verdict{Verdict: v, step: a.trace.decided(p.destination(a.asked), request, answers)}
 }
 
-func (a *attempt) request(p candidate) *sdk.Request {
-	r := &sdk.Request{
-		Host:          a.asked.host,
-		AskedPort:     a.asked.port,
-		IP:            p.IP,
-		Port:          p.Port,
-		Kind:          p.Kind,
-		InClusterCIDR: p.InClusterCIDR,
-		Node:          a.nodeFacts(p.nodeName(), p.Node),
-		ServerIsNode:  a.self.NodeName != "",
-		Mode:          a.mode(),
-		Time:          time.Now(),
-	}
-	if p.CIDRNode != nil {
-		if r.CIDRNode = r.Node; p.CIDRNode != p.Node {
-			r.CIDRNode = a.nodeFacts(p.CIDRNode.Name, p.CIDRNode)
-		}
-	}
-	if pod := p.Pod; pod != nil {
-		r.Pod = sdk.Pod{Namespace: pod.Namespace, Name: pod.Name, Labels: pod.Labels, ServiceAccount: pod.ServiceAccount, HostNetwork: pod.HostNetwork}
-	}
-	if s := p.service; s != nil {
-		r.Service = sdk.Service{Namespace: s.Namespace, Name: s.Name, Labels: s.Labels, PortName: p.portName}
-	}
-	return r
-}
-
 func (a *attempt) carryOut(ctx context.Context, p candidate, v verdict) outcome {
 	route := Route{Destination: p.destination(a.asked), Module: v.Module, Why: v.Reason}
-	if relays := a.relaysFor(p, v); len(relays) > 0 {
-		return a.relay(ctx, p, v, route, relays)
-	}
 	switch {
 	case v.Err != nil:
 		return failed(fail(ReasonPolicyFailed, HopPolicy, "no decision on %s: %v", route.Destination, v.Err).
@@ -229,6 +167,8 @@ func (a *attempt) carryOut(ctx context.Context, p candidate, v verdict) outcome 
 		return a.direct(ctx, p, v, route)
 	case v.Action == sdk.ActionTunnel || v.Action == sdk.ActionTunnelAny:
 		return a.tunnel(ctx, p, v, route)
+	case v.Action == sdk.ActionRelay:
+		return a.relay(ctx, p, v, route)
 	case v.Action == sdk.ActionPass && p.Kind == sdk.KindService:
 		return a.toEndpoints(ctx, p, route)
 	}
@@ -256,16 +196,4 @@ func because(reason string) string {
 		return ""
 	}
 	return ": " + reason
-}
-
-func (a *attempt) toEndpoints(ctx context.Context, p candidate, route Route) outcome {
-	endpoints, others := a.index.Endpoints(p.Match)
-	if len(endpoints) == 0 {
-		return failed(fail(ReasonNoEndpoints, HopIndex, "service %s has no ready endpoint for port %d (%d not ready)", route.Service, p.Port, others).
-			cure("check its selector and its pods' readiness").on(route).retry(a.timing.index))
-	}
-	order(endpoints, func(e routes.Endpoint) bool { return a.responsive(candidateOf(a.index.LookupEndpoint(e)).nodeName()) })
-	return a.race(ctx, len(endpoints), "endpoints of service "+route.Service, func(ctx context.Context, i int) outcome {
-		return a.toCandidate(ctx, candidate{Match: a.index.LookupEndpoint(endpoints[i]), service: p.service, portName: p.portName})
-	})
 }

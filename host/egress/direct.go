@@ -4,19 +4,35 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/url"
 	"os"
 	"syscall"
 	"time"
 
+	"github.com/postern-project/postern/host/internal/webproxy"
 	"github.com/postern-project/postern/sdk"
 )
 
-// direct dials from this host. Only addresses are ever dialled, and only ones
-// that the chain has seen, so a name cannot lead around a policy.
+// direct dials from this host. Only addresses that the chain has seen are
+// dialled, so a name cannot bypass a policy.
 func (a *attempt) direct(ctx context.Context, p candidate, v verdict, route Route) outcome {
 	route.Via, route.Agent = ViaDirect, ""
-	if !p.IP.IsValid() {
-		return a.resolve(ctx, route)
+	proxy, err := a.proxyFor(p)
+	switch {
+	case err != nil:
+		return failed(fail(ReasonDialFailed, HopServerToDest, "dialing %s directly failed: %v", route.Destination, err).on(route))
+	case p.IP.IsValid():
+		return a.dialDirect(ctx, p, v, route, proxy)
+	case p.named:
+		return a.resolve(ctx, p, v, route, proxy)
+	}
+	return failed(fail(ReasonNoRoute, HopIndex, "policy %s would dial %s directly, but the node's claim to its address is refused", route.Module, route.Destination).
+		cure("see postern status; only a tunnel reaches this node").on(route))
+}
+
+func (a *attempt) dialDirect(ctx context.Context, p candidate, v verdict, route Route, proxy *url.URL) outcome {
+	if proxy != nil {
+		route.Proxy = proxy.Host
 	}
 	a.dials.Add(1)
 	began := time.Now()
@@ -26,7 +42,7 @@ func (a *attempt) direct(ctx context.Context, p candidate, v verdict, route Rout
 			a.log.Debug("Tunnel server egress proxy dialing "+route.Address+" directly", "target", a.asked.String(), "policy", route.Module)
 		}
 		var err error
-		if o.stream, err = a.network.Dial(ctx, route.Address); err != nil {
+		if o.stream, err = a.open(ctx, route.Address, proxy); err != nil {
 			o = failed(a.directFailure(ctx, p, v, route, err).on(route))
 		}
 	}
@@ -34,8 +50,35 @@ func (a *attempt) direct(ctx context.Context, p candidate, v verdict, route Rout
 	return o
 }
 
-func (a *attempt) resolve(ctx context.Context, route Route) outcome {
-	ips, err := a.network.Resolve(ctx, a.asked.name())
+func (a *attempt) open(ctx context.Context, address string, proxy *url.URL) (Stream, error) {
+	if proxy == nil {
+		return a.network.Dial(ctx, address)
+	}
+	if a.proxyByName.Load() {
+		address = a.asked.String()
+	}
+	conn, err := webproxy.Dial(ctx, proxy, address)
+	if err != nil {
+		return nil, err
+	}
+	return newDirectStream(conn), nil
+}
+
+func (a *attempt) resolve(ctx context.Context, p candidate, v verdict, route Route, proxy *url.URL) outcome {
+	// A proxy admits by name, and may be all that can resolve one. But a custom
+	// policy that answers direct may count on judging the addresses.
+	byName := proxy != nil && v.Builtin()
+	a.proxyByName.Store(byName)
+	resolving := ctx
+	if byName {
+		var cancel context.CancelFunc
+		resolving, cancel = context.WithTimeout(ctx, a.timing.proxiedDNS)
+		defer cancel()
+	}
+	ips, err := a.network.Resolve(resolving, a.asked.name())
+	if len(ips) == 0 && byName {
+		return a.dialDirect(ctx, p, v, route, proxy)
+	}
 	if err != nil || len(ips) == 0 {
 		if f := interrupted(ctx, err, HopDNS, "resolving "+a.asked.host); f != nil {
 			return failed(f.cure("check the server's DNS").on(route))
@@ -44,7 +87,7 @@ func (a *attempt) resolve(ctx context.Context, route Route) outcome {
 		if dns, ok := errors.AsType[*net.DNSError](err); ok {
 			why = dns.Err
 		}
-		return failed(fail(ReasonUnresolved, HopDNS, "%s is no node's name, and the server cannot resolve it: %s", a.asked.host, why).
+		return failed(fail(ReasonUnresolved, HopDNS, "%s is not routed as a node's name, and the server cannot resolve it: %s", a.asked.host, why).
 			cure("check the name and the server's DNS, which does not know the cluster's own names").on(route))
 	}
 	o := a.race(ctx, len(ips), "addresses of "+a.asked.host, func(ctx context.Context, i int) outcome {
@@ -60,16 +103,20 @@ func (a *attempt) directFailure(ctx context.Context, p candidate, v verdict, rou
 	f := interrupted(ctx, err, HopServerToDest, "dialing "+route.Destination.String()+" directly")
 	if f == nil {
 		// The wrappers only repeat the address.
-		if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		if errno, ok := errors.AsType[syscall.Errno](err); ok && route.Proxy == "" {
 			err = errno
 		}
 		f = fail(ReasonDialFailed, HopServerToDest, "dialing %s directly failed: %v", route.Destination, err)
 	}
 	switch {
+	case route.Proxy != "":
+		return f
 	case p.Kind == sdk.KindOther && p.Service != nil:
 		return f.cure("service %s/%s has no TCP port %d", p.Service.Namespace, p.Service.Name, p.Port)
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return f.cure("check that something listens on that port")
+	case a.caller == sdk.CallerControlPlane && p.service == nil && v.Builtin():
+		return f.cure("check the server's routes and firewalls; a webhook given by URL is tunnelled only if that names a Service's ClusterIP")
 	case !v.Builtin() || route.Node != "" && route.Node == a.self.NodeName:
 	case a.mode() == sdk.ModeDisabled && p.Kind == sdk.KindKubelet:
 		return f.cure("if this server has no route to nodes, set egress-selector-mode to agent, pod or cluster")

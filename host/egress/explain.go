@@ -20,6 +20,8 @@ type ExplainRequest struct {
 	Target string `json:"target"`
 	// Dial makes the connection, and closes it with no byte sent.
 	Dial bool `json:"dial"`
+	// Caller is the selection that asks.
+	Caller sdk.Caller `json:"caller,omitempty"`
 }
 
 // Explanation tells how a connection was, or would be, routed.
@@ -85,7 +87,11 @@ func (r *Router) Explain(ctx context.Context, request ExplainRequest) (Explanati
 		}
 	}
 	began, notes := time.Now(), &trace{}
-	o := r.connect(ctx, e.Target, notes, !request.Dial)
+	asked, f := parseTarget(e.Target)
+	o := failed(f)
+	if f == nil {
+		o = r.connect(ctx, query{asked, request.Caller}, notes, !request.Dial)
+	}
 	if o.stream != nil {
 		_ = o.stream.Close()
 	}

@@ -59,7 +59,7 @@ func TestExplainFindsWhatTheAPIServerWouldDial(t *testing.T) {
 				t.Errorf("%s: got %v, want an error with %q", subject, err, want)
 			}
 		}
-		w.byName = prefersNames([]string{"v=2", "--kubelet-preferred-address-types=Hostname,InternalIP"})
+		w.byName = true
 		equal(t, "with Hostname preferred", w.explain("node/b", false).Target, "b:10250")
 	})
 }

@@ -1,15 +1,20 @@
 package egress
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
+	"strconv"
 	"strings"
 
 	"go.uber.org/fx"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/routes"
@@ -18,10 +23,10 @@ import (
 	"github.com/postern-project/postern/sdk"
 )
 
-// Module provides the *Router, and the *Proxy on the egress socket. A step
+// Module provides the *Router, and the *Proxy on the egress sockets. A step
 // that dials through it needs startup.EgressListening.
 var Module = fx.Module("egress",
-	fx.Provide(provideAccessLog, NewTracker, provideRouter, provideProxy, adminRoutes, healthCheck),
+	fx.Provide(provideAccessLog, NewTracker, provideRouter, provideProxy, adminRoutes, healthCheck, webhookCheck),
 	fx.Invoke(func(*Proxy) {}),
 )
 
@@ -51,26 +56,30 @@ type routerParams struct {
 }
 
 func provideRouter(p routerParams) *Router {
-	startup.Add(p.Lifecycle, startup.Step{Name: "open connections", Needs: startup.SupervisorListening, Gives: startup.RouterReady}).
-		Append(fx.StopHook(p.Ledger.CloseAll))
-	return NewRouter(Options{
+	cfg := p.Live.Current()
+	preferred := routes.PreferredAddressType(cfg)
+	r := NewRouter(Options{
 		Log: p.Log, Index: p.Index, Synced: p.Runner.Synced(), Chain: p.Chain, Ledger: p.Ledger, Self: p.Self, Relays: p.Relays,
 		Tunnels:        ServerTunnels{p.Tunnel},
 		Network:        HostNetwork{},
 		Mode:           func() sdk.Mode { return sdk.Mode(p.Live.Current().EgressSelectorMode) },
-		KubeletsByName: prefersNames(p.Live.Current().KubeAPIServerArg),
+		KubeletsByName: !strings.HasSuffix(string(preferred), "IP"),
 	})
+	r.byAlias, r.useProxy, r.clusterDomain = preferred == routes.AliasAddressType, !cfg.Attached(), cfg.ClusterDomain
+	lc := startup.Add(p.Lifecycle, startup.Step{Name: "open connections", Needs: startup.SupervisorListening, Gives: startup.RouterReady})
+	lc.Append(fx.StopHook(p.Ledger.CloseAll))
+	lc.Append(background.Hook(r.followPolicies))
+	return r
 }
 
-// prefersNames reports whether these arguments have the API server dial kubelets by name.
-func prefersNames(apiServerArgs []string) (byName bool) {
-	for _, arg := range apiServerArgs {
-		if types, ok := strings.CutPrefix(strings.TrimLeft(arg, "-"), "kubelet-preferred-address-types="); ok {
-			first, _, _ := strings.Cut(types, ",")
-			byName = !strings.HasSuffix(first, "IP")
+func webhookCheck(cfg *config.Config, index *routes.Index, client kubernetes.Interface) health.Out {
+	byEndpoint, _ := strconv.ParseBool(cmdline.Parse(cfg.KubeAPIServerArg).Value("enable-aggregator-routing"))
+	return health.Out{Check: health.Check{Name: "routing", Report: func(ctx context.Context) []health.Item {
+		if byEndpoint || cfg.Attached() {
+			return nil
 		}
-	}
-	return byName
+		return headlessWebhooks(ctx, index, client)
+	}}}
 }
 
 func provideProxy(lc fx.Lifecycle, log *slog.Logger, live *config.Live, router *Router) *Proxy {
@@ -85,12 +94,18 @@ func provideProxy(lc fx.Lifecycle, log *slog.Logger, live *config.Live, router *
 	})
 	lc = startup.Add(lc, startup.Step{Name: "egress socket", Needs: startup.RouterReady, Gives: startup.EgressListening})
 	lc.Append(fx.StartStopHook(func() error {
-		listener, err := unixsock.Listen(live.Current().EgressSocket)
+		cluster, err := unixsock.Listen(live.Current().EgressSocket)
 		if err != nil {
 			return fmt.Errorf("egress-socket: %w", err)
 		}
+		controlPlane, err := unixsock.Listen(live.Current().EgressControlPlaneSocket)
+		if err != nil {
+			_ = cluster.Close()
+			return fmt.Errorf("egress-controlplane-socket: %w", err)
+		}
 		logMode(live.Current().EgressSelectorMode)
-		proxy.Serve(listener)
+		proxy.ServeCaller(cluster, sdk.CallerCluster)
+		proxy.ServeCaller(controlPlane, sdk.CallerControlPlane)
 		return nil
 	}, proxy.Close))
 	return proxy

@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/socket"
+	"github.com/postern-project/postern/sdk"
 )
 
 const (
@@ -39,7 +40,10 @@ func NewProxy(router *Router) *Proxy {
 // Serve answers on l in the background, until l or the Proxy is closed. Whoever
 // can connect to l is served, so l must admit only the API server. A TLS listener's
 // handshake counts toward the time that a request may take.
-func (p *Proxy) Serve(l net.Listener) {
+func (p *Proxy) Serve(l net.Listener) { p.ServeCaller(l, sdk.CallerCluster) }
+
+// ServeCaller is Serve for the listener of one of the API server's selections.
+func (p *Proxy) ServeCaller(l net.Listener, caller sdk.Caller) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.ctx.Err() != nil {
@@ -49,17 +53,17 @@ func (p *Proxy) Serve(l net.Listener) {
 	p.running.Go(func() {
 		defer l.Close()
 		defer context.AfterFunc(p.ctx, func() { _ = l.Close() })()
-		p.accept(l)
+		p.accept(l, caller)
 	})
 }
 
-func (p *Proxy) accept(l net.Listener) {
+func (p *Proxy) accept(l net.Listener, caller sdk.Caller) {
 	for {
 		client, err := retry.Accept(p.ctx, l, p.router.log)
 		if err != nil {
 			return
 		}
-		p.running.Go(func() { p.handle(client) })
+		p.running.Go(func() { p.handle(client, caller) })
 	}
 }
 
@@ -71,7 +75,7 @@ func (p *Proxy) Close() {
 	p.running.Wait()
 }
 
-func (p *Proxy) handle(client net.Conn) {
+func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
 	defer client.Close()
 	defer context.AfterFunc(p.ctx, func() { _ = client.Close() })()
 	_ = client.SetDeadline(time.Now().Add(headWait))
@@ -87,7 +91,7 @@ func (p *Proxy) handle(client net.Conn) {
 	name := clientName(client)
 	if err != nil {
 		if f, ok := errors.AsType[*Failure](err); ok {
-			p.router.failed(p.ctx, p.router.tracker.begin(name, request.target), f)
+			p.router.failed(p.ctx, p.router.tracker.begin(caller, name, request.target), f)
 			refuse(client, f)
 		}
 		return
@@ -96,7 +100,7 @@ func (p *Proxy) handle(client net.Conn) {
 	if p.router.debugging(p.ctx) {
 		p.router.log.Debug("Tunnel server handing " + request.proto + " CONNECT request for //" + plaintext.Line(request.target, maxRecorded) + " from " + name)
 	}
-	conn, f := p.router.dial(p.ctx, name, request.target)
+	conn, f := p.router.dial(p.ctx, caller, name, request.target)
 	if f != nil {
 		refuse(client, f)
 		return

@@ -10,11 +10,20 @@ import (
 type link struct {
 	stream Stream // nil in a dry run
 	route  Route
+	// questions are what the chain was asked on the way, the last first.
+	questions []candidate
 }
 
 type outcome struct {
 	link
 	failure *Failure
+}
+
+func (o outcome) after(questions ...candidate) outcome {
+	if o.failure == nil {
+		o.questions = append(o.questions, questions...)
+	}
+	return o
 }
 
 func failed(f *Failure) outcome { return outcome{failure: f} }

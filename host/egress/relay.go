@@ -4,34 +4,27 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-
-	"github.com/postern-project/postern/sdk"
 )
 
 // Relays returns the nodes whose agents offer to dial dest for a node that has none.
 type Relays func(dest netip.AddrPort) []string
 
-// relaysFor returns, in the order to try them, the agents that may relay
-// where a built-in policy wants one that is absent. A custom policy's decision is final.
-func (a *attempt) relaysFor(p candidate, v verdict) []string {
-	if a.relays == nil || v.Err != nil || !p.IP.IsValid() || !v.Builtin() ||
-		v.Action != sdk.ActionTunnel && v.Action != sdk.ActionUnavailable {
+// relaysFor returns those of them that are connected.
+func (r *Router) relaysFor(p candidate) []string {
+	if r.relays == nil || !p.IP.IsValid() {
 		return nil
 	}
-	owner := p.nodeName()
-	if owner == "" && p.CIDRNode != nil && a.mode() == sdk.ModeCluster {
-		owner = p.CIDRNode.Name
-	}
-	if owner == "" || a.connected(owner) {
-		return nil
-	}
-	relays := slices.DeleteFunc(a.relays(netip.AddrPortFrom(p.IP, p.Port)), func(node string) bool { return !a.connected(node) })
-	order(relays, a.responsive)
-	return relays
+	return slices.DeleteFunc(r.relays(netip.AddrPortFrom(p.IP, p.Port)), func(node string) bool { return !r.connected(node) })
 }
 
-func (a *attempt) relay(ctx context.Context, p candidate, v verdict, route Route, relays []string) outcome {
-	route.Via, route.Why = ViaTunnel, "relayed, since its node has no agent"
+func (a *attempt) relay(ctx context.Context, p candidate, v verdict, route Route) outcome {
+	route.Via = ViaTunnel
+	relays := a.relaysFor(p)
+	if len(relays) == 0 {
+		return failed(fail(ReasonNoAgent, HopServerToAgent, "no connected agent offers to relay to %s, as policy %s needs", route.Destination, route.Module).
+			cure("set egress-relay, and add the address to an agent's egress-allow").on(route).retry(a.timing.agent))
+	}
+	order(relays, a.responsive)
 	return a.race(ctx, len(relays), "relays", func(ctx context.Context, i int) outcome {
 		return a.viaAgent(ctx, p, v, route, relays[i])
 	})

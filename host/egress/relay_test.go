@@ -4,33 +4,27 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/sdk"
 )
 
-type builtinChain struct{ Chain }
-
-func (c builtinChain) Decide(r *sdk.Request) policy.Verdict {
-	v := c.Chain.Decide(r)
-	v.Module = "builtin/pod"
-	return v
-}
-
-func TestARelayStandsInOnlyForABuiltInPolicysAbsentAgent(t *testing.T) {
-	w := newWorld(t)
-	w.relays = func(netip.AddrPort) []string { return []string{"never-connected", "a"} }
-	w.chain = builtinChain{w.chain}
-	if route, _ := w.reach("10.42.2.5:80"); route.Agent != "b" {
-		t.Errorf("with its own agent up, it went %s", route.Way())
-	}
-	w.dropAgent("b")
-	for _, target := range []string{"10.42.2.5:80", "b:10250"} {
-		if route, _ := w.reach(target); route.Agent != "a" || route.Node != "b" {
-			t.Errorf("%s went %s", target, route.Way())
+func TestRelayIsOfferedForAnAbsentAgentAndUsedOnlyIfAPolicySaysSo(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.relays = func(netip.AddrPort) []string { return []string{"never-connected", "a"} }
+		w.policy = func(r *sdk.Request) sdk.Decision {
+			if r.CanRelay {
+				return sdk.Relay("")
+			}
+			return followFacts(r)
 		}
-	}
-	w.policy = func(*sdk.Request) sdk.Decision { return sdk.Deny("no") }
-	w.miss("10.42.2.5:80", ReasonPolicyDenied)
-	w.policy, w.chain = followFacts, fakeChain{w}
-	w.miss("10.42.2.5:80", ReasonNoAgent)
+		w.reach("10.42.2.5:80")
+		w.dropAgent("b")
+		w.reach("10.42.2.5:80")
+		w.reach("b:10250")
+		dialled(t, w, "b 10.42.2.5:80", "a 10.42.2.5:80", "a 192.0.2.2:10250")
+
+		w.policy = followFacts
+		w.miss("10.42.2.5:80", ReasonNoAgent, "for node b")
+		w.policy, w.relays = always(sdk.Relay("")), nil
+		w.miss("10.42.2.5:80", ReasonNoAgent, "offers to relay")
+	})
 }

@@ -52,6 +52,8 @@ type Route struct {
 	Agent string `json:"agent,omitempty"`
 	// Fallback is set if a direct dial replaced a tunnel.
 	Fallback bool `json:"fallback,omitempty"`
+	// Proxy is the HTTP proxy through which a direct dial left the cluster.
+	Proxy string `json:"proxy,omitempty"`
 	// Module is the policy that decided, and Why its reason.
 	Module string `json:"module,omitempty"`
 	Why    string `json:"why,omitempty"`
@@ -64,6 +66,8 @@ func (r Route) Way() string {
 		return "tunnel to " + r.Agent
 	case r.Fallback:
 		return "direct (fallback)"
+	case r.Proxy != "":
+		return "direct (through proxy " + r.Proxy + ")"
 	case r.Via == "":
 		return string(ViaNone)
 	}
@@ -77,6 +81,9 @@ type candidate struct {
 	// service is the one that the client asked for, if this is its endpoint.
 	service  *routes.Service
 	portName string
+	// named is set if this is the name that the client asked for.
+	named bool
+	place int // among the candidates, as the policies rank them; 0 is the best
 }
 
 func candidateOf(m routes.Match) candidate {
@@ -99,10 +106,14 @@ func (p candidate) nodeName() string {
 
 func (p candidate) destination(asked target) Destination {
 	d := Destination{Kind: p.Kind.String(), Node: p.nodeName()}
-	if p.IP.IsValid() {
+	switch {
+	case p.IP.IsValid():
 		d.Address = netip.AddrPortFrom(p.IP, p.Port).String()
-	} else {
+	case p.named:
 		d.Address = asked.String()
+	default:
+		// The node's own agent knows what its name means.
+		d.Address = target{host: d.Node, port: p.Port}.String()
 	}
 	if p.Pod != nil {
 		d.Pod = p.Pod.Namespace + "/" + p.Pod.Name

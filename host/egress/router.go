@@ -35,6 +35,7 @@ type timing struct {
 	reask      time.Duration // at least, between two questions to the chain
 	stagger    time.Duration // before the next candidate joins a slow one
 	fallback   time.Duration // for a tunnel, where a direct dial may replace it
+	proxiedDNS time.Duration // for the addresses of a name that a proxy can resolve too
 }
 
 // defaultTiming answers within 8 s, inside a webhook's default 10.
@@ -48,6 +49,7 @@ var defaultTiming = timing{
 	reask:      20 * time.Millisecond,
 	stagger:    500 * time.Millisecond,
 	fallback:   4 * time.Second,
+	proxiedDNS: time.Second,
 }
 
 // Self says what this server is in the cluster.
@@ -103,6 +105,12 @@ type Router struct {
 	relays  Relays
 	timing  timing
 
+	// These are set for an API server that Postern runs.
+	byAlias       bool // it prefers a node's alias
+	useProxy      bool // it leaves HTTPS_PROXY to the Router
+	clusterDomain string
+
+	rechecks     atomic.Uint64 // passes over the open connections so far
 	pending      atomic.Int64
 	pendingLimit int64
 	failureLog   *rate.Limiter
@@ -121,33 +129,37 @@ func NewRouter(o Options) *Router {
 	}
 }
 
-// Dial connects to target, a HOST:PORT, on behalf of client, which is a name
+// Dial connects to target, a HOST:PORT, for the cluster selection, on behalf of client, which is a name
 // for the logs. It returns within 8 s, and only once the far end has answered.
 // Every error is a *Failure. The context bounds the dial, not the connection.
 func (r *Router) Dial(ctx context.Context, client, target string) (*Conn, error) {
-	conn, failure := r.dial(ctx, client, target)
+	conn, failure := r.dial(ctx, sdk.CallerCluster, client, target)
 	if failure != nil {
 		return nil, failure
 	}
 	return conn, nil
 }
 
-func (r *Router) dial(ctx context.Context, client, text string) (*Conn, *Failure) {
-	record := r.tracker.begin(client, text)
-	o := r.connect(ctx, text, nil, false)
+func (r *Router) dial(ctx context.Context, caller sdk.Caller, client, text string) (*Conn, *Failure) {
+	record, rechecks := r.tracker.begin(caller, client, text), r.rechecks.Load()
+	asked, f := parseTarget(text)
+	o := failed(f)
+	if f == nil {
+		o = r.connect(ctx, query{asked, caller}, nil, false)
+	}
 	if o.failure != nil {
 		r.failed(ctx, record, o.failure)
 		return nil, o.failure
 	}
-	return r.tracker.opened(record, o.link), nil
+	conn := r.tracker.opened(record, query{asked, caller}, o.link)
+	if r.rechecks.Load() != rechecks {
+		r.recheck(conn) // the former policies may have admitted it
+	}
+	return conn, nil
 }
 
 // connect is the one path of real dials and of explanations.
-func (r *Router) connect(ctx context.Context, text string, trace *trace, dry bool) outcome {
-	asked, f := parseTarget(text)
-	if f != nil {
-		return failed(f)
-	}
+func (r *Router) connect(ctx context.Context, q query, trace *trace, dry bool) outcome {
 	defer r.pending.Add(-1)
 	if r.pending.Add(1) > r.pendingLimit && !dry {
 		return failed(fail(ReasonOverloaded, HopRequest, "%d connections are waiting for their answer already", r.pendingLimit).
@@ -156,7 +168,7 @@ func (r *Router) connect(ctx context.Context, text string, trace *trace, dry boo
 	ctx, cancel := context.WithTimeout(ctx, r.timing.answer)
 	defer cancel()
 	done := make(chan outcome)
-	go func() { done <- (&attempt{Router: r, asked: asked, trace: trace, dry: dry}).run(ctx) }()
+	go func() { done <- (&attempt{Router: r, query: q, trace: trace, dry: dry}).run(ctx) }()
 	select {
 	case o := <-done:
 		return o
@@ -168,7 +180,7 @@ func (r *Router) connect(ctx context.Context, text string, trace *trace, dry boo
 		return o
 	case <-time.After(r.timing.grace):
 		go discard(done, 1)
-		return failed(interrupted(ctx, nil, HopPolicy, "asking the policies about "+asked.String()).
+		return failed(interrupted(ctx, nil, HopPolicy, "asking the policies about "+q.asked.String()).
 			cure("see postern policy ls, and lower the timeout of a slow module"))
 	}
 }

@@ -62,8 +62,8 @@ func TestChainSeesTheServiceAndThenItsEndpoint(t *testing.T) {
 		}
 		equal(t, "first question", w.requests[0], want)
 		want.IP, want.Port, want.Kind, want.InClusterCIDR = netip.MustParseAddr("10.42.1.5"), 8443, sdk.KindPod, true
-		want.Node = sdk.Node{Name: "a", Labels: w.index.Node("a").Labels, Connected: true, TakesPodTraffic: true}
-		want.CIDRNode = sdk.Node{Name: "b", Labels: w.index.Node("b").Labels, Connected: true, TakesPodTraffic: true, Local: true}
+		want.Node = sdk.Node{Name: "a", Labels: w.index.Node("a").Labels, Connected: true, Responsive: true, TakesPodTraffic: true}
+		want.CIDRNode = sdk.Node{Name: "b", Labels: w.index.Node("b").Labels, Connected: true, Responsive: true, TakesPodTraffic: true, Local: true}
 		want.Pod = sdk.Pod{Namespace: "ns", Name: "web-a", Labels: sdk.NewLabels(map[string]string{"app": "web"}), ServiceAccount: "robot"}
 		equal(t, "second question", w.requests[1], want)
 	})
@@ -180,7 +180,7 @@ func TestUnavailableWaitsLongerForAnAgentThatIsExpectedBack(t *testing.T) {
 	})
 }
 
-func TestServiceSpreadsAndPrefersSoundAgents(t *testing.T) {
+func TestServiceSpreadsAndFollowsTheRanking(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		used := func() []string {
 			for range 64 {

@@ -59,10 +59,18 @@ func (r *Router) targetOf(s subject) (string, error) {
 	if s.port == "" {
 		s.port = strconv.Itoa(int(n.KubeletPort))
 	}
-	if r.byName || !n.IP().IsValid() {
-		return net.JoinHostPort(n.Name, s.port), nil
+	return net.JoinHostPort(r.kubeletHost(n), s.port), nil
+}
+
+// kubeletHost returns the address by which the API server dials the node.
+func (r *Router) kubeletHost(n *routes.Node) string {
+	switch {
+	case r.byAlias && n.Alias != "":
+		return n.Alias
+	case r.byName || !n.IP().IsValid():
+		return n.Name
 	}
-	return net.JoinHostPort(n.IP().String(), s.port), nil
+	return n.IP().String()
 }
 
 func podTarget(s subject, p *routes.Pod) (string, error) {
@@ -90,8 +98,8 @@ func serviceTarget(s subject, service *routes.Service) (string, error) {
 			return net.JoinHostPort(service.ExternalName, s.port), nil
 		}
 	}
-	if service.ExternalName == "" && len(service.IPs) == 0 {
-		return "", fmt.Errorf("service %s is headless, so it has no address to dial; explain one of its pods", name)
+	if service.Headless() {
+		return "", fmt.Errorf("service %s is headless, so the API server calls no webhook or aggregated API behind it, unless its enable-aggregator-routing is set; explain one of its pods", name)
 	}
 	offered := make([]string, len(service.Ports))
 	for i, port := range service.Ports {

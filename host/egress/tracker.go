@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/sdk"
 )
 
 const (
@@ -38,8 +39,10 @@ type Record struct {
 	Time   time.Time `json:"time"` // of the request
 	State  State     `json:"state"`
 	Client string    `json:"client"`
-	Target string    `json:"target"`
-	Status int       `json:"status"`
+	// Caller is the API server's selection: cluster or controlplane.
+	Caller string `json:"caller"`
+	Target string `json:"target"`
+	Status int    `json:"status"`
 	Route
 
 	// ConnectSeconds is the time to the answer, and DurationSeconds the time to the end or to now.
@@ -49,6 +52,8 @@ type Record struct {
 	BytesUp   int64    `json:"bytesUp"`
 	BytesDown int64    `json:"bytesDown"`
 	Failure   *Failure `json:"failure,omitempty"`
+	// ClosedBy names the command or the policy that ended the connection, if one did.
+	ClosedBy string `json:"closedBy,omitempty"`
 	// Repeats counts the earlier failures of this target and reason that a listing folds into this one.
 	Repeats int `json:"repeats,omitempty"`
 }
@@ -92,15 +97,15 @@ func NewTracker(registerer prometheus.Registerer, access *AccessLog) *Tracker {
 	return t
 }
 
-func (t *Tracker) begin(client, target string) Record {
-	return Record{ID: t.lastID.Add(1), Time: time.Now(), Client: plaintext.Line(client, maxRecorded), Target: plaintext.Line(target, maxRecorded)}
+func (t *Tracker) begin(caller sdk.Caller, client, target string) Record {
+	return Record{ID: t.lastID.Add(1), Time: time.Now(), Caller: caller.String(), Client: plaintext.Line(client, maxRecorded), Target: plaintext.Line(target, maxRecorded)}
 }
 
-func (t *Tracker) opened(r Record, made link) *Conn {
+func (t *Tracker) opened(r Record, q query, made link) *Conn {
 	r.State, r.Status, r.Route = StateOpen, 200, made.route
 	r.ConnectSeconds = time.Since(r.Time).Seconds()
 	t.metrics.connected(r)
-	c := &Conn{Stream: made.stream, tracker: t, record: r}
+	c := &Conn{Stream: made.stream, tracker: t, record: r, query: q, questions: made.questions}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.open[r.ID] = c
@@ -218,25 +223,37 @@ func (t *Tracker) totals() map[Via]traffic {
 
 // CloseAll closes every open connection.
 func (t *Tracker) CloseAll() {
+	for _, c := range t.openConns() {
+		_ = c.Close()
+	}
+}
+
+// openConns returns the oldest first.
+func (t *Tracker) openConns() []*Conn {
 	t.mu.Lock()
 	open := slices.Collect(maps.Values(t.open))
 	t.mu.Unlock()
-	for _, c := range open {
-		_ = c.Close()
-	}
+	slices.SortFunc(open, func(a, b *Conn) int { return cmp.Compare(a.record.ID, b.record.ID) })
+	return open
 }
 
 // Conn is a connection that the Router made. The caller must Close or Splice it.
 type Conn struct {
 	Stream
 
-	tracker *Tracker
-	record  Record
+	tracker   *Tracker
+	record    Record
+	query     query
+	questions []candidate
+	closedBy  atomic.Pointer[string]
 }
 
 // Record describes the connection as it is now.
 func (c *Conn) Record() Record {
 	r := c.record
+	if by := c.closedBy.Load(); by != nil {
+		r.ClosedBy = *by
+	}
 	r.BytesUp, r.BytesDown = c.Transferred()
 	r.DurationSeconds = time.Since(r.Time).Seconds()
 	return r

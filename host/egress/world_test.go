@@ -40,6 +40,9 @@ type world struct {
 	// Set these before dialling.
 	policy   sdk.Policy
 	broken   error
+	caller   sdk.Caller
+	ranker   sdk.Ranker
+	builtin  bool
 	outcomes map[string]dialOutcome // by "NODE ADDRESS" or "direct ADDRESS"; others connect at once
 	names    map[string][]string
 
@@ -76,7 +79,7 @@ func followFacts(r *sdk.Request) sdk.Decision {
 
 // newWorld has nodes a and b, connected, each with a pod, and a Service for both pods.
 func newWorld(t *testing.T) *world {
-	w := &world{t: t, registry: prometheus.NewRegistry(), policy: followFacts, outcomes: map[string]dialOutcome{}, agents: map[string]tunnel.AgentInfo{}, changed: make(chan struct{})}
+	w := &world{t: t, registry: prometheus.NewRegistry(), policy: followFacts, ranker: rankByFacts, outcomes: map[string]dialOutcome{}, agents: map[string]tunnel.AgentInfo{}, changed: make(chan struct{})}
 	log := slog.New(slog.NewTextHandler(&w.logged, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	synced := make(chan struct{})
 	close(synced)
@@ -145,7 +148,7 @@ func (w *world) dropAgent(node string) {
 func (w *world) reach(target string) (Route, time.Duration) {
 	w.t.Helper()
 	began := time.Now()
-	conn, err := w.Dial(w.t.Context(), "test", target)
+	conn, err := w.dial(w.t.Context(), w.caller, "test", target)
 	if err != nil {
 		w.t.Fatalf("%s: %v", target, err)
 	}
@@ -157,7 +160,7 @@ func (w *world) reach(target string) (Route, time.Duration) {
 func (w *world) miss(target string, reason Reason, parts ...string) time.Duration {
 	w.t.Helper()
 	began := time.Now()
-	_, f := w.dial(w.t.Context(), "test", target)
+	_, f := w.dial(w.t.Context(), w.caller, "test", target)
 	if f == nil {
 		w.t.Fatalf("%s: connected, want %s", target, reason)
 	}
@@ -223,7 +226,30 @@ func (c fakeChain) Decide(r *sdk.Request) policy.Verdict {
 	c.mu.Unlock()
 	d := c.policy(r)
 	selector, _ := labels.Parse(d.Selector)
-	return policy.Verdict{Decision: d, Module: "guard", Selector: selector, Err: c.broken}
+	v := policy.Verdict{Decision: d, Module: "guard", Selector: selector, Err: c.broken}
+	if c.builtin {
+		v.Module = "builtin/pod"
+	}
+	return v
+}
+
+func (c fakeChain) Rank(requests []*sdk.Request) []int {
+	places := make([]int, len(requests))
+	for i, r := range requests {
+		for _, other := range requests {
+			if c.ranker(other) > c.ranker(r) {
+				places[i]++
+			}
+		}
+	}
+	return places
+}
+
+func rankByFacts(r *sdk.Request) int32 {
+	if r.Ranking == sdk.RankingEndpoints && r.Node.Responsive || r.Ranking == sdk.RankingOwners && (r.Node.Connected || !r.Node.Silent) {
+		return 1
+	}
+	return 0
 }
 
 func (c fakeChain) Explain(r *sdk.Request) (policy.Verdict, []policy.Step) {

@@ -94,7 +94,11 @@ func (c Completer) complete(ctx context.Context, nodes typedcorev1.NodeInterface
 	}
 	ours := !d.TunnelOnly && !(c.ExternalCloud && d.ExternalCloud)
 	// Addresses go first: once the taint is off, pods come and need them.
-	if want := addresses(d); ours && !slices.Equal(node.Status.Addresses, want) {
+	want := addresses(d)
+	if i := slices.IndexFunc(node.Status.Addresses, isAlias); i >= 0 {
+		want = append(want, node.Status.Addresses[i])
+	}
+	if ours && !slices.Equal(node.Status.Addresses, want) {
 		if err := send(nodePatch{Status: &statusPatch{want}}, "status"); err != nil {
 			return err
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/peers"
+	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
@@ -25,16 +26,17 @@ type Joined interface {
 	OnChange(func(name string))
 }
 
-// Module provides three controllers and the route that agents follow their peers on.
+// Module provides four controllers and the route that agents follow their peers on.
 var Module = fx.Module("nodesync",
 	fx.Provide(
 		peers.NewTable,
 		peersRoute,
+		provideAliasWriter,
 		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, ExternalCloud: cfg.DisableCloudController, Log: log}}
 		},
-		func(cfg *config.Config, joined *join.Registry, table *peers.Table, log *slog.Logger) controllers.Out {
-			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, Table: table, Log: log}}
+		func(cfg *config.Config, joined *join.Registry, table *peers.Table, index *routes.Index, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, Table: table, Index: index, Log: log}}
 		},
 		func(cfg *config.Config, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: DNS{Config: cfg, Log: log}}

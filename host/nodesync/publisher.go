@@ -2,6 +2,8 @@ package nodesync
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -13,6 +15,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/peers"
+	"github.com/postern-project/postern/host/routes"
 )
 
 // publishEvery bounds how often a cluster that is joining en masse wakes every agent.
@@ -25,6 +28,8 @@ type Publisher struct {
 	ClusterCIDR []netip.Prefix
 	Table       *peers.Table
 	Log         *slog.Logger
+	// Index judges the nodes' addresses. It may be nil.
+	Index *routes.Index
 }
 
 // Name implements controllers.Controller.
@@ -57,7 +62,7 @@ func (p Publisher) Register(r *controllers.Registry) error {
 		for {
 			nodes, _ := r.NodeLister().List(labels.Everything()) // a cache cannot fail
 			admitted, refused := peers.Admit(p.ClusterCIDR, p.claims(nodes))
-			p.Table.Replace(admitted)
+			p.Table.Replace(p.withoutRefusedAddresses(admitted, refused))
 			for name, why := range refused {
 				if reported[name] == nil {
 					p.Log.Error("A node is left out of the pod network", "node", name, "cause", why)
@@ -71,6 +76,22 @@ func (p Publisher) Register(r *controllers.Registry) error {
 			case <-stale:
 			}
 		}
+	})
+}
+
+// withoutRefusedAddresses moves to refused each peer that would have nodes send to their own
+// loopback or to a Service. One with a server's address stays: at its site, the address is its own.
+func (p Publisher) withoutRefusedAddresses(admitted []peers.Peer, refused map[string]error) []peers.Peer {
+	if p.Index == nil {
+		return admitted
+	}
+	return slices.DeleteFunc(admitted, func(peer peers.Peer) bool {
+		for _, ip := range peer.Addresses {
+			if err := p.Index.CheckAddress(peer.Name, ip); err != nil && !errors.Is(err, routes.ErrServerAddress) {
+				refused[peer.Name] = fmt.Errorf("its address %s is refused: %w; set another node-ip", ip, err)
+			}
+		}
+		return refused[peer.Name] != nil
 	})
 }
 

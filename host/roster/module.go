@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -32,9 +33,16 @@ var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) {
 	startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.APIServerReady}).Append(background.Hook(r.Run))
 }))
 
-func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server) {
+func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server, index *routes.Index) {
 	again := serverlist.Announce(source{r}, live, agents)
-	r.servers.OnChange(func(string) { again() })
+	r.servers.OnChange(func(string) {
+		again()
+		var servers []routes.Server
+		for _, s := range r.Live() {
+			servers = append(servers, routes.Server{Name: s.ID, IPs: []netip.Addr{s.API.Addr()}})
+		}
+		index.SetServers(servers)
+	})
 	r.servers.Attach(startup.Add(lc, startup.Step{Name: "server list", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}))
 }
 

@@ -19,9 +19,16 @@ import (
 type Networks struct {
 	Cluster []netip.Prefix
 	Service []netip.Prefix
+	// Self is this server.
+	Self Server
+	// Attached is set for a cluster that Postern does not run. Its nodes may
+	// have addresses in Cluster, and they get no aliases.
+	Attached bool
 }
 
 type objectKey struct{ namespace, name string }
+
+type label struct{ namespace, key, value string }
 
 type hostPort struct {
 	node string
@@ -47,13 +54,21 @@ type Index struct {
 	log      *slog.Logger
 	networks Networks
 
-	mu      sync.RWMutex  // guards the rest
-	changed chan struct{} // nil while nobody has asked for it
+	mu           sync.RWMutex  // guards the rest
+	changed      chan struct{} // nil while nobody has asked for it
+	nodesChanged chan struct{}
 
-	nodes     map[string]*Node
-	nodeIPs   claims[netip.Addr, *Node]
-	nodeNames claims[string, *Node]
-	podCIDRs  bart.Table[[]*Node]
+	serverIPs       claims[netip.Addr, string] // by server name
+	serverNames     claims[string, string]
+	controlPlaneIPs claims[netip.Addr, string] // by node name
+
+	// Refused addresses and names are kept here too, and left out at each lookup.
+	nodes        map[string]*Node
+	nodeIPs      claims[netip.Addr, *Node]
+	nodeNames    claims[string, *Node]
+	aliases      claims[netip.Addr, *Node]
+	claimedCIDRs bart.Table[[]*Node]
+	podCIDRs     bart.Table[*Node] // those that are not refused
 
 	pods      map[objectKey]*Pod
 	podIPs    soleClaims[netip.Addr, podRef]
@@ -62,6 +77,7 @@ type Index struct {
 
 	services   map[objectKey]*Service
 	serviceIPs claims[netip.Addr, *Service]
+	selectors  claims[label, *Service] // by the first label of the selector
 
 	slices        map[objectKey]*EndpointSlice
 	serviceSlices claims[objectKey, *EndpointSlice]
@@ -69,21 +85,27 @@ type Index struct {
 
 // NewIndex returns an empty index.
 func NewIndex(log *slog.Logger, networks Networks) *Index {
-	return &Index{
-		log:           log,
-		networks:      networks,
-		nodes:         map[string]*Node{},
-		nodeIPs:       claims[netip.Addr, *Node]{},
-		nodeNames:     claims[string, *Node]{},
-		pods:          map[objectKey]*Pod{},
-		podIPs:        soleClaims[netip.Addr, podRef]{map[netip.Addr]podRef{}, claims[netip.Addr, podRef]{}},
-		nodeRefs:      map[string]*nodeRef{},
-		hostPorts:     claims[hostPort, *Pod]{},
-		services:      map[objectKey]*Service{},
-		serviceIPs:    claims[netip.Addr, *Service]{},
-		slices:        map[objectKey]*EndpointSlice{},
-		serviceSlices: claims[objectKey, *EndpointSlice]{},
+	x := &Index{
+		nodesChanged:    make(chan struct{}),
+		controlPlaneIPs: claims[netip.Addr, string]{},
+		aliases:         claims[netip.Addr, *Node]{},
+		selectors:       claims[label, *Service]{},
+		log:             log,
+		networks:        networks,
+		nodes:           map[string]*Node{},
+		nodeIPs:         claims[netip.Addr, *Node]{},
+		nodeNames:       claims[string, *Node]{},
+		pods:            map[objectKey]*Pod{},
+		podIPs:          soleClaims[netip.Addr, podRef]{map[netip.Addr]podRef{}, claims[netip.Addr, podRef]{}},
+		nodeRefs:        map[string]*nodeRef{},
+		hostPorts:       claims[hostPort, *Pod]{},
+		services:        map[objectKey]*Service{},
+		serviceIPs:      claims[netip.Addr, *Service]{},
+		slices:          map[objectKey]*EndpointSlice{},
+		serviceSlices:   claims[objectKey, *EndpointSlice]{},
 	}
+	x.SetServers(nil)
+	return x
 }
 
 // Changed returns a channel that is closed at the next change. Take it before
@@ -113,22 +135,42 @@ func (x *Index) write(change func()) {
 	}
 }
 
+// NodesChanged is Changed for nodes and servers only.
+func (x *Index) NodesChanged() <-chan struct{} {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return x.nodesChanged
+}
+
+func (x *Index) writeNodes(change func()) {
+	x.write(func() {
+		change()
+		close(x.nodesChanged)
+		x.nodesChanged = make(chan struct{})
+	})
+}
+
 // SetNode adds a node, in the place of any of that name.
 func (x *Index) SetNode(n *Node) {
 	old := x.Node(n.Name)
 	if reflect.DeepEqual(old, n) {
 		return // most updates are heartbeats
 	}
-	x.write(func() { put(x.nodes, n, x.claimNode) })
+	x.writeNodes(func() { put(x.nodes, n, x.claimNode) })
 	if old == nil || !slices.Equal(old.IPs, n.IPs) {
 		x.logIPs("updating", n.Name, "IP", n.IPs)
 		x.warnOfSharedAddress(n)
+	}
+	for _, c := range x.claimsOf(n) {
+		if c.err != nil && (old == nil || !slices.ContainsFunc(x.claimsOf(old), func(was nodeClaim) bool { return was.address == c.address })) {
+			x.log.Warn("A node's claim is refused, and attracts no connection", "node", n.Name, "claim", c.what+" "+c.address, "cause", c.err)
+		}
 	}
 }
 
 // DeleteNode removes a node, unless another has taken its name.
 func (x *Index) DeleteNode(n *Node) {
-	x.write(func() { drop(x.nodes, n, x.claimNode) })
+	x.writeNodes(func() { drop(x.nodes, n, x.claimNode) })
 	x.logIPs("removing", n.Name, "IP", n.IPs)
 }
 
@@ -138,16 +180,17 @@ func (x *Index) claimNode(op claimOp, n *Node) {
 	}
 	for _, ip := range n.IPs {
 		x.nodeIPs.apply(op, ip, n)
+		if n.ControlPlane {
+			x.controlPlaneIPs.apply(op, ip, n.Name)
+		}
 	}
 	for _, name := range n.Names {
 		x.nodeNames.apply(op, name, n)
 	}
 	for _, cidr := range n.PodCIDRs {
-		x.podCIDRs.Modify(cidr, func(owners []*Node, _ bool) ([]*Node, bool) {
-			owners = changed(op, owners, n)
-			return owners, len(owners) == 0
-		})
+		x.claimPodCIDR(op, n, cidr)
 	}
+	x.aliases.apply(op, Alias(n.Name), n)
 }
 
 // SetPod adds a pod, in the place of any of that name.
@@ -196,6 +239,10 @@ func (x *Index) claimService(op claimOp, s *Service) {
 	for _, ip := range s.IPs {
 		x.serviceIPs.apply(op, ip, s)
 	}
+	for key, value := range s.selector.All() {
+		x.selectors.apply(op, label{s.Namespace, key, value}, s)
+		break
+	}
 }
 
 // SetEndpointSlice adds a slice, in the place of any of that name.
@@ -226,10 +273,14 @@ func (x *Index) logIPs(verb, node, what string, ips []netip.Addr) {
 // behind one NAT share an external address, and nothing is wrong with that.
 func (x *Index) warnOfSharedAddress(n *Node) {
 	x.mu.RLock()
-	owners := x.nodeIPs[n.IP()]
+	owners := x.nodesAt(n.IP())
 	x.mu.RUnlock()
+	cure := "none, unless a Node is stale: each kubelet is reached through an address of type " + string(AliasAddressType)
+	if x.networks.Attached {
+		cure = AmbiguityCure
+	}
 	if len(owners) > 1 {
 		x.log.Warn("Nodes share an address, which is ambiguous while more than one of them is live",
-			"address", n.IP(), "nodes", NameSome(owners), "cure", AmbiguityCure)
+			"address", n.IP(), "nodes", NameSome(owners), "cure", cure)
 	}
 }

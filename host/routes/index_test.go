@@ -200,6 +200,8 @@ func TestRivalClaimsAreRanked(t *testing.T) {
 	x.SetPod(pod("on-a-node", "b", "192.0.2.1"))
 	x.SetPod(pod("leaving", "a", "10.42.1.1", terminating, createdAt(9)))
 	x.SetPod(pod("staying", "b", "10.42.1.1", createdAt(1)))
+	x.SetPod(pod("predecessor", "a", "10.42.7.1", terminating, createdAt(9)))
+	x.SetPod(pod("successor", "b", "10.42.7.1", createdAt(1)))
 	x.SetPod(pod("at-home", "a", "10.42.1.2", createdAt(1)))
 	x.SetPod(pod("abroad", "b", "10.42.1.2", createdAt(9)))
 	x.SetPod(pod("younger", "a", "10.42.7.3", createdAt(9)))
@@ -208,7 +210,8 @@ func TestRivalClaimsAreRanked(t *testing.T) {
 		"10.43.0.7:443", "service service=hook",
 		"a:10250", "kubelet node=a",
 		"192.0.2.1:80", "node-port node=a",
-		"10.42.1.1:80", "pod node=b pod=staying cidr=a",
+		"10.42.1.1:80", "pod node=a pod=leaving cidr=a",
+		"10.42.7.1:80", "pod node=b pod=successor cidr",
 		"10.42.1.2:80", "pod node=a pod=at-home cidr=a",
 		"10.42.7.3:80", "pod node=a pod=younger cidr",
 	)
@@ -228,7 +231,7 @@ func TestSharedNodeAddressIsReportedAndSurvivesOneDeletion(t *testing.T) {
 	}
 	x.SetNode(NodeOf(apiNode("b", "InternalIP=192.0.2.1")))
 	expect(t, x, "192.0.2.1:10250", "other rivals=a, b", "a:10250", "kubelet node=a", "b:10250", "kubelet node=b")
-	if !strings.Contains(logged.String(), "Hostname") || len(x.Clashes()) != 1 {
+	if !strings.Contains(logged.String(), string(AliasAddressType)) || len(x.Clashes()) != 1 {
 		t.Errorf("the clash is not reported with its cure: %s", &logged)
 	}
 	if got := show(x.LookupEndpoint(Endpoint{Address: netip.MustParseAddrPort("192.0.2.1:443"), Node: "b"})); got != "node-port node=b" {
@@ -240,7 +243,7 @@ func TestSharedNodeAddressIsReportedAndSurvivesOneDeletion(t *testing.T) {
 
 func TestNodeChangesAreFollowed(t *testing.T) {
 	x := twoNodes()
-	moved := apiNode("b", "InternalIP=192.0.2.22", "172.20.0.0/24")
+	moved := apiNode("b", "InternalIP=192.0.2.22", "10.42.20.0/24")
 	moved.Status.DaemonEndpoints.KubeletEndpoint.Port = 20250
 	changed := x.Changed()
 	x.SetNode(NodeOf(moved))
@@ -249,7 +252,7 @@ func TestNodeChangesAreFollowed(t *testing.T) {
 		"192.0.2.22:10250", "node-port node=b",
 		"192.0.2.22:20250", "kubelet node=b",
 		"10.42.2.1:80", "other cidr",
-		"172.20.0.1:80", "other cidr=b",
+		"10.42.20.1:80", "other cidr=b",
 	)
 	if !closed(changed) {
 		t.Error("the change woke nobody")
@@ -371,6 +374,7 @@ func TestHistoryLeavesNoTrace(t *testing.T) {
 			switch name := pick("n"); random.IntN(6) {
 			case 0:
 				nodes[name] = NodeOf(apiNode(name, pick("InternalIP=10.42.0."), pick("Hostname=n"), pick("10.42.0.0/2")))
+				nodes[name].created, nodes[name].ControlPlane = random.Int64N(3), random.IntN(4) == 0
 				x.SetNode(nodes[name])
 			case 1:
 				if n := nodes[name]; n != nil {
@@ -410,7 +414,7 @@ func TestHistoryLeavesNoTrace(t *testing.T) {
 		for _, n := range nodes {
 			x.DeleteNode(n)
 		}
-		if left := len(x.nodeIPs) + len(x.nodeNames) + len(x.podIPs.first) + len(x.podIPs.further) + len(x.nodeRefs) + len(x.hostPorts) + x.podCIDRs.Size(); left > 0 || x.Size() != (Size{}) {
+		if left := len(x.nodeIPs) + len(x.nodeNames) + len(x.podIPs.first) + len(x.podIPs.further) + len(x.nodeRefs) + len(x.hostPorts) + x.podCIDRs.Size() + x.claimedCIDRs.Size() + len(x.aliases) + len(x.controlPlaneIPs); left > 0 || x.Size() != (Size{}) {
 			t.Fatalf("seed %d: %d claims outlive their objects", seed, left)
 		}
 	}

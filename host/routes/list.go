@@ -66,27 +66,37 @@ func (x *Index) Entries() []Entry {
 }
 
 func (x *Index) appendNode(entries []Entry, n *Node) []Entry {
-	add := func(address string, m Match) {
-		note := fmt.Sprintf("kubelet port %d", n.KubeletPort)
-		switch {
-		case len(m.Rivals) > 0:
-			note += fmt.Sprintf("; ambiguous: shared by %d nodes", len(m.Rivals))
-		case m.Node == nil || m.Node.Name != n.Name:
-			note = "outranked by " + m.owner()
+	for _, c := range x.claimsOf(n) {
+		e := Entry{Address: c.address, Kind: EntryNode, Object: n.Name, Node: n.Name}
+		if c.what == claimedCIDR {
+			e.Kind, e.ip = EntryPodCIDR, c.ip
 		}
-		entries = append(entries, Entry{Address: address, Kind: EntryNode, Object: n.Name, Node: n.Name, Note: note})
+		switch {
+		case c.err != nil:
+			e.Note = "refused: " + c.err.Error()
+		case c.what == claimedIP:
+			e.Note = x.Lookup(netip.AddrPortFrom(c.ip, n.KubeletPort)).note(n)
+		case c.what == claimedName:
+			m, _ := x.LookupName(c.address, n.KubeletPort)
+			e.Note = m.note(n)
+		}
+		entries = append(entries, e)
 	}
-	for _, ip := range n.IPs {
-		add(ip.String(), x.Lookup(netip.AddrPortFrom(ip, n.KubeletPort)))
-	}
-	for _, name := range n.Names {
-		m, _ := x.LookupName(name, n.KubeletPort)
-		add(name, m)
-	}
-	for _, cidr := range n.PodCIDRs {
-		entries = append(entries, Entry{Address: cidr.String(), Kind: EntryPodCIDR, Object: n.Name, Node: n.Name, ip: cidr.Addr()})
+	if alias := Alias(n.Name).String(); n.Alias == alias {
+		entries = append(entries, Entry{Address: alias, Kind: EntryNode, Object: n.Name, Node: n.Name, Note: "alias, which the API server dials"})
 	}
 	return entries
+}
+
+// note says how n's claim to the match's address fares.
+func (m Match) note(n *Node) string {
+	switch {
+	case len(m.Rivals) > 0:
+		return fmt.Sprintf("kubelet port %d; ambiguous: shared by %d nodes", n.KubeletPort, len(m.Rivals))
+	case m.Node == nil || m.Node.Name != n.Name:
+		return "outranked by " + m.owner()
+	}
+	return fmt.Sprintf("kubelet port %d", n.KubeletPort)
 }
 
 func (x *Index) appendPod(entries []Entry, p *Pod) []Entry {
@@ -97,7 +107,9 @@ func (x *Index) appendPod(entries []Entry, p *Pod) []Entry {
 	for _, ip := range p.OwnIPs() {
 		e := base
 		e.Address, e.Kind, e.ip = ip.String(), EntryPod, ip
-		if m := x.Lookup(netip.AddrPortFrom(ip, 0)); m.Pod == nil || m.Pod.UID != p.UID {
+		if err := x.checkPodIP(p, ip); err != nil {
+			e.Note = "refused: " + err.Error()
+		} else if m := x.Lookup(netip.AddrPortFrom(ip, 0)); m.Pod == nil || m.Pod.UID != p.UID {
 			e.Note = "outranked by " + m.owner()
 		}
 		entries = append(entries, e)
@@ -167,8 +179,8 @@ type Clash struct {
 func (x *Index) Clashes() []Clash {
 	var clashes []Clash
 	x.mu.RLock()
-	for ip, owners := range x.nodeIPs {
-		if len(owners) > 1 && slices.ContainsFunc(owners, func(n *Node) bool { return n.IP() == ip }) {
+	for ip := range x.nodeIPs {
+		if owners := x.nodesAt(ip); len(owners) > 1 && slices.ContainsFunc(owners, func(n *Node) bool { return n.IP() == ip }) {
 			clashes = append(clashes, Clash{ip, owners})
 		}
 	}

@@ -19,7 +19,7 @@ const AmbiguityCure = "delete the stale Node, or have the API server prefer Host
 // they do not apply.
 type Match struct {
 	Kind sdk.Kind
-	// IP is invalid for a name that is no node's, or whose node has no address.
+	// IP is invalid for a name that is no node's, or whose node has no address that it may claim.
 	IP   netip.Addr
 	Port uint16
 
@@ -28,6 +28,8 @@ type Match struct {
 	// Rivals holds every claimant, if there is more than one. Kind and Node are
 	// then unset: pick one and call OnNode.
 	Rivals []*Node
+	// Shared is set if the address that Node lists is not its alone.
+	Shared bool
 	Pod    *Pod
 	// Service is set for a ClusterIP even at a port that it lacks, though Kind
 	// is then KindOther.
@@ -44,6 +46,11 @@ type Match struct {
 func (x *Index) Lookup(at netip.AddrPort) Match {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
+	if aliasNetwork.Contains(at.Addr()) {
+		if named := x.aliases[at.Addr()]; len(named) == 1 {
+			return x.atNode(named[0], named[0].IP(), at.Port())
+		}
+	}
 	m := x.locate(at.Addr(), at.Port())
 	if owners := x.serviceIPs[m.IP]; len(owners) > 0 {
 		// Only a missed deletion leaves two, and then not for long.
@@ -65,26 +72,30 @@ func (x *Index) LookupName(name string, port uint16) (Match, bool) {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	// No node can take the name of another's object by listing it as its own.
-	n := x.nodes[name]
-	if n == nil {
-		owners := x.nodeNames[name]
-		if len(owners) != 1 {
-			return Match{Port: port, Rivals: owners}, len(owners) > 0
-		}
-		n = owners[0]
+	owners := x.nodeNames[name]
+	if n := x.nodes[name]; n != nil {
+		owners = []*Node{n}
 	}
-	m := x.locate(n.IP(), port)
-	x.onNode(&m, n)
-	return m, true
+	owners = admitted(owners, func(n *Node) error { return x.checkName(n, name) })
+	if len(owners) != 1 {
+		return Match{Port: port, Rivals: owners}, len(owners) > 0
+	}
+	return x.atNode(owners[0], owners[0].IP(), port), true
 }
 
 // OnNode settles a match that has rivals in favour of n.
 func (x *Index) OnNode(m Match, n *Node) Match {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
-	m = x.locate(cmp.Or(m.IP, n.IP()), m.Port)
-	x.onNode(&m, n)
-	return m
+	return x.atNode(n, cmp.Or(m.IP, n.IP()), m.Port)
+}
+
+// WithoutClaims returns m as it would be if no node claimed anything.
+func (x *Index) WithoutClaims(m Match) Match {
+	if m.Service != nil {
+		return m
+	}
+	return Match{IP: m.IP, Port: m.Port, InClusterCIDR: within(x.networks.Cluster, m.IP), InServiceCIDR: m.InServiceCIDR}
 }
 
 // LookupEndpoint is Lookup for a Service's endpoint. Where an address has
@@ -92,15 +103,17 @@ func (x *Index) OnNode(m Match, n *Node) Match {
 func (x *Index) LookupEndpoint(e Endpoint) Match {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
-	m := x.locate(e.Address.Addr(), e.Address.Port())
-	x.identify(&m)
-	if n := x.nodes[e.Node]; slices.Contains(m.Rivals, n) {
-		x.onNode(&m, n)
+	var m Match
+	if n := x.listing(e.Node, e.Address.Addr()); n != nil {
+		m = x.atNode(n, e.Address.Addr(), e.Address.Port())
+	} else {
+		m = x.locate(e.Address.Addr(), e.Address.Port())
+		x.identify(&m)
 	}
 	p := x.pods[objectKey{e.Namespace, e.Pod}]
 	switch {
 	case p == nil || !p.running():
-	case m.Kind == sdk.KindPod && slices.Contains(p.OwnIPs(), m.IP):
+	case m.Kind == sdk.KindPod && slices.Contains(p.OwnIPs(), m.IP) && x.checkIP(p.Node, m.IP) == nil:
 		m.Pod, m.Node = p, x.nodes[p.Node]
 	case m.Kind == sdk.KindNodePort && m.Pod == nil && p.HostNetwork && p.Node == m.Node.Name:
 		m.Pod = p // it need not have declared the port
@@ -108,19 +121,39 @@ func (x *Index) LookupEndpoint(e Endpoint) Match {
 	return m
 }
 
+// listing returns the node of that name if it lists ip, be the claim refused or not.
+func (x *Index) listing(node string, ip netip.Addr) *Node {
+	if n := x.nodes[node]; n != nil && slices.Contains(n.IPs, ip) {
+		return n
+	}
+	return nil
+}
+
+// ServicesOf names the Services whose selector matches the pod.
+func (x *Index) ServicesOf(p *Pod) sdk.Names {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	var names []string
+	for key, value := range p.Labels.All() {
+		for _, s := range x.selectors[label{p.Namespace, key, value}] {
+			if p.Labels.Contains(s.selector) {
+				names = append(names, s.Name)
+			}
+		}
+	}
+	return sdk.NewNames(names...)
+}
+
 func (x *Index) locate(ip netip.Addr, port uint16) Match {
 	m := Match{IP: ip, Port: port, InClusterCIDR: within(x.networks.Cluster, ip), InServiceCIDR: within(x.networks.Service, ip)}
-	if owners, ok := x.podCIDRs.Lookup(ip); ok {
-		m.InClusterCIDR = true
-		if len(owners) == 1 {
-			m.CIDRNode = owners[0]
-		}
+	if holder, ok := x.podCIDRs.Lookup(ip); ok && x.checkIP(holder.Name, ip) == nil {
+		m.InClusterCIDR, m.CIDRNode = true, holder
 	}
 	return m
 }
 
 func (x *Index) identify(m *Match) {
-	switch owners := x.nodeIPs[m.IP]; len(owners) {
+	switch owners := x.nodesAt(m.IP); len(owners) {
 	case 0:
 		if r := x.podAt(m.IP, m.CIDRNode); r.pod != nil {
 			m.Kind, m.Pod, m.Node = sdk.KindPod, r.pod, r.ref.node
@@ -130,6 +163,32 @@ func (x *Index) identify(m *Match) {
 	default:
 		m.Rivals = owners
 	}
+}
+
+// nodesAt returns the nodes whose claim to ip is not refused.
+func (x *Index) nodesAt(ip netip.Addr) []*Node {
+	return admitted(x.nodeIPs[ip], func(n *Node) error { return x.checkNodeIP(n, ip) })
+}
+
+func admitted(nodes []*Node, check func(*Node) error) (kept []*Node) {
+	for _, n := range nodes {
+		if check(n) == nil {
+			kept = append(kept, n)
+		}
+	}
+	return kept
+}
+
+// atNode is the match for a port of a node that is known by more than ip. A
+// refused ip is left out, so that nothing dials it directly.
+func (x *Index) atNode(n *Node, ip netip.Addr, port uint16) Match {
+	m := Match{Port: port, Shared: ip.IsValid()}
+	if x.checkNodeIP(n, ip) == nil {
+		m = x.locate(ip, port)
+		m.Shared = slices.ContainsFunc(x.nodeIPs[ip], func(other *Node) bool { return other != n && x.checkNodeIP(other, ip) == nil })
+	}
+	x.onNode(&m, n)
+	return m
 }
 
 func (x *Index) onNode(m *Match, n *Node) {
@@ -150,24 +209,28 @@ func (x *Index) onNode(m *Match, n *Node) {
 
 // podAt picks the pod that most likely has an address now.
 func (x *Index) podAt(ip netip.Addr, cidrNode *Node) podRef {
-	best := x.podIPs.first[ip]
-	for _, r := range x.podIPs.further[ip] {
-		if outranks(r.pod, best.pod, cidrNode) {
+	var best podRef
+	consider := func(r podRef) {
+		if r.pod != nil && x.checkIP(r.pod.Node, ip) == nil && (best.pod == nil || outranks(r.pod, best.pod, cidrNode)) {
 			best = r
 		}
+	}
+	consider(x.podIPs.first[ip])
+	for _, r := range x.podIPs.further[ip] {
+		consider(r)
 	}
 	return best
 }
 
-// outranks prefers a pod that is not terminating, then one on the node whose
-// pod CIDR holds the address (a node writes its pods' status, and could claim
-// any), then the younger.
+// outranks prefers a pod on the node whose pod CIDR holds the address (a node
+// writes its pods' status, and could claim any), then one that is not
+// terminating, then the younger.
 func outranks(a, b *Pod, cidrNode *Node) bool {
 	switch {
-	case a.Terminating != b.Terminating:
-		return b.Terminating
 	case cidrNode != nil && (a.Node == cidrNode.Name) != (b.Node == cidrNode.Name):
 		return a.Node == cidrNode.Name
+	case a.Terminating != b.Terminating:
+		return b.Terminating
 	case a.created != b.created:
 		return a.created > b.created
 	}
@@ -201,7 +264,11 @@ func (x *Index) Endpoints(m Match) (usable []Endpoint, others int) {
 				continue
 			}
 			total++
-			e := Endpoint{Address: netip.AddrPortFrom(x.currentIP(s, b), s.ports[i].Number), Node: b.node, Namespace: s.Namespace, Pod: b.pod}
+			ip := x.currentIP(s, b)
+			if s.fromPods && x.checkIP(b.node, ip) != nil && x.listing(b.node, ip) == nil {
+				continue // a node would else have the server dial its own loopback
+			}
+			e := Endpoint{Address: netip.AddrPortFrom(ip, s.ports[i].Number), Node: b.node, Namespace: s.Namespace, Pod: b.pod}
 			switch b.state {
 			case backendReady:
 				usable = append(usable, e)
@@ -243,6 +310,13 @@ func (x *Index) Nodes() []*Node {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	return values(x.nodes)
+}
+
+// Services returns every Service, in no order.
+func (x *Index) Services() []*Service {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return values(x.services)
 }
 
 // Pod returns the pod of that name, or nil.

@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -36,6 +37,12 @@ type Node struct {
 	Labelled bool
 	// Silent is set once the control plane has stopped hearing from the kubelet.
 	Silent bool
+	// ControlPlane is set if the Node has that role, which a kubelet cannot give itself.
+	ControlPlane bool
+	// Alias is the Node's address of AliasAddressType, if any. It claims nothing.
+	Alias string
+
+	created int64
 }
 
 // IP returns the address that the node's names stand for, if it has one.
@@ -55,7 +62,9 @@ func NodeOf(from *corev1.Node) *Node {
 		Names:       []string{from.Name},
 		KubeletPort: defaultKubeletPort,
 		Labelled:    from.Labels[EgressLabel] == "true",
+		created:     from.CreationTimestamp.Unix(),
 	}
+	_, n.ControlPlane = from.Labels["node-role.kubernetes.io/control-plane"]
 	if port := from.Status.DaemonEndpoints.KubeletEndpoint.Port; validPort(port) {
 		n.KubeletPort = uint16(port)
 	}
@@ -66,7 +75,9 @@ func NodeOf(from *corev1.Node) *Node {
 	}
 	// The text decides, not the type: a host name may be an IP.
 	for _, address := range from.Status.Addresses {
-		if _, err := netip.ParseAddr(address.Address); err == nil {
+		if address.Type == AliasAddressType {
+			n.Alias = cmp.Or(n.Alias, address.Address)
+		} else if _, err := netip.ParseAddr(address.Address); err == nil {
 			n.IPs = appendIP(n.IPs, address.Address)
 		} else if name := canonicalName(address.Address); name != "" && !slices.Contains(n.Names, name) {
 			n.Names = append(n.Names, name)
@@ -167,7 +178,12 @@ type Service struct {
 	// Ports are the TCP ones.
 	Ports        []Port
 	ExternalName string
+
+	selector sdk.Labels
 }
+
+// Headless reports whether the Service has endpoints but no ClusterIP.
+func (s *Service) Headless() bool { return len(s.IPs) == 0 && s.ExternalName == "" }
 
 // Port is a TCP port of a Service or of its endpoints.
 type Port struct {
@@ -181,6 +197,7 @@ func ServiceOf(from *corev1.Service) *Service {
 		Identity: controllers.IdentityOf(&from.ObjectMeta),
 		Labels:   sdk.NewLabels(from.Labels),
 		IPs:      appendIP(nil, from.Spec.ClusterIP),
+		selector: sdk.NewLabels(from.Spec.Selector),
 	}
 	if from.Spec.Type == corev1.ServiceTypeExternalName {
 		s.ExternalName = from.Spec.ExternalName

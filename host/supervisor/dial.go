@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/http"
 	"time"
+
+	"github.com/postern-project/postern/host/internal/webproxy"
 )
 
 const (
@@ -58,7 +60,7 @@ func Transport(config *tls.Config) *http.Transport {
 
 // DialTCP connects to hostport, through the proxy in HTTPS_PROXY unless NO_PROXY exempts it.
 func DialTCP(ctx context.Context, hostport string) (net.Conn, error) {
-	proxy, err := proxyFor(hostport)
+	proxy, err := webproxy.For(hostport)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +68,7 @@ func DialTCP(ctx context.Context, hostport string) (net.Conn, error) {
 	defer cancel()
 	return firstAnswer(ctx, redialAfter, func() (net.Conn, error) {
 		if proxy != nil {
-			return dialThrough(ctx, proxy, hostport)
+			return webproxy.Dial(ctx, proxy, hostport)
 		}
 		return new(net.Dialer).DialContext(ctx, "tcp", hostport)
 	})

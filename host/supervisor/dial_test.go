@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/postern-project/postern/host/internal/webproxy"
 )
 
 // serverName is never looked up: only the proxy hears of it.
@@ -59,7 +61,7 @@ func TestDialGoesThroughTheProxyAndKeepsItsPasswordOutOfErrors(t *testing.T) {
 func TestNoProxyExemptsAServer(t *testing.T) {
 	setProxy(t, "127.0.0.1:3128", ".invalid,192.0.2.0/24")
 	for hostport, want := range map[string]bool{serverName: false, "192.0.2.1:6443": false, "127.0.0.1:6443": false, "server.example:6443": true} {
-		if proxy, err := proxyFor(hostport); err != nil || (proxy != nil) != want {
+		if proxy, err := webproxy.For(hostport); err != nil || (proxy != nil) != want {
 			t.Errorf("%s: proxy %v, %v", hostport, proxy, err)
 		}
 	}

@@ -5,6 +5,7 @@ package policy
 import (
 	"log/slog"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/postern-project/postern/host/config"
@@ -18,10 +19,12 @@ func TestBuiltinModulesFollowTheRoutingTable(t *testing.T) {
 		tunnel      = "tunnel edge"
 		orDirect    = "tunnel edge or direct"
 		unavailable = "unavailable"
+		relay       = "relay"
 		pass        = "pass"
 	)
 	edge := sdk.Node{Name: "edge", Connected: true, TakesPodTraffic: true}
 	plain := sdk.Node{Name: "edge", Connected: true}
+	absent := sdk.Node{Name: "edge"}
 	own := sdk.Node{Name: "server", Local: true, Connected: true, TakesPodTraffic: true}
 	modes := [4]sdk.Mode{sdk.ModeDisabled, sdk.ModeAgent, sdk.ModePod, sdk.ModeCluster}
 	rows := []struct {
@@ -44,6 +47,12 @@ func TestBuiltinModulesFollowTheRoutingTable(t *testing.T) {
 		{"own kubelet", sdk.Request{Kind: sdk.KindKubelet, Node: own, ServerIsNode: true}, [4]string{direct, direct, direct, direct}},
 		{"own pod", sdk.Request{Kind: sdk.KindPod, Node: own, ServerIsNode: true}, [4]string{direct, direct, direct, direct}},
 		{"own pod CIDR", sdk.Request{InClusterCIDR: true, CIDRNode: own, ServerIsNode: true}, [4]string{direct, direct, direct, direct}},
+		{"a shared address is never dialled in a tunnel's place", sdk.Request{Kind: sdk.KindNodePort, Node: edge, ServerIsNode: true, SharedAddress: true}, [4]string{direct, direct, tunnel, tunnel}},
+		{"kubelet with a relay", sdk.Request{Kind: sdk.KindKubelet, Node: absent, CanRelay: true}, [4]string{direct, relay, relay, relay}},
+		{"pod with a relay", sdk.Request{Kind: sdk.KindPod, Node: absent, CanRelay: true}, [4]string{direct, direct, relay, relay}},
+		{"pod CIDR with a relay", sdk.Request{InClusterCIDR: true, CIDRNode: absent, CanRelay: true}, [4]string{direct, direct, unavailable, relay}},
+		{"controlplane, in the cluster CIDR", sdk.Request{InClusterCIDR: true, Caller: sdk.CallerControlPlane}, [4]string{direct, direct, direct, direct}},
+		{"controlplane, to an endpoint", sdk.Request{Kind: sdk.KindPod, Node: edge, Caller: sdk.CallerControlPlane}, [4]string{direct, direct, tunnel, tunnel}},
 		{"anything else", sdk.Request{}, [4]string{direct, direct, direct, direct}},
 	}
 	for column, mode := range modes {
@@ -53,6 +62,7 @@ func TestBuiltinModulesFollowTheRoutingTable(t *testing.T) {
 			chain := policy.New(config.NewLive(cfg), "", slog.New(slog.DiscardHandler))
 			defer chain.Close()
 			chain.Reload()
+			checkBuiltinRanks(t, chain)
 			for _, row := range rows {
 				for _, ip := range []string{"10.42.1.7", "fd00:42::7"} {
 					r := row.request
@@ -70,5 +80,24 @@ func TestBuiltinModulesFollowTheRoutingTable(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func checkBuiltinRanks(t *testing.T, chain *policy.Chain) {
+	t.Helper()
+	candidates := []*sdk.Request{
+		{Node: sdk.Node{Name: "stale", Silent: true}, Pod: sdk.Pod{Name: "left-over"}},
+		{Node: sdk.Node{Name: "late", Connected: true}},
+		{Node: sdk.Node{Name: "well", Connected: true, Responsive: true}},
+		{Node: sdk.Node{Name: "own", Local: true}},
+		{Node: sdk.Node{Name: "declares the port"}, Pod: sdk.Pod{Name: "exporter"}},
+	}
+	for ranking, want := range map[sdk.Ranking][]int{sdk.RankingEndpoints: {2, 2, 0, 0, 2}, sdk.RankingOwners: {4, 1, 1, 1, 0}} {
+		for _, r := range candidates {
+			r.Ranking = ranking
+		}
+		if got := chain.Rank(candidates); !slices.Equal(got, want) {
+			t.Errorf("the places of %s are %v, want %v", ranking, got, want)
+		}
 	}
 }

@@ -45,7 +45,7 @@ func TestRoutesFollowTheCluster(t *testing.T) {
 	t.Run("a pod outside its node's CIDR goes to that node", s.podOutsideItsCIDR)
 	t.Run("a Service goes on to its next endpoint", s.nextEndpoint)
 	t.Run("a refusal fails one stream only", s.refusalFailsOneStream)
-	t.Run("a shared IP is ambiguous until one node goes", s.sharedIP)
+	t.Run("a shared IP is ambiguous, but each kubelet is reached", s.sharedIP)
 	t.Run("the first connection after a restart is tunnelled", s.firstConnection)
 	t.Run("an index that cannot sync gives 503 and no guess", s.neverSynced)
 }
@@ -106,16 +106,21 @@ func (s site) refusalFailsOneStream(t *testing.T) {
 func (s site) sharedIP(t *testing.T) {
 	const shared = "192.168.1.10"
 	s.twins(t, shared)
-	s.WaitLog(t, "level=WARN", "share an address", shared, "east, west", "Hostname")
-	cause := []string{"502", "ambiguous", "east, west", "Hostname"}
-	s.Kubectl(t, "logs", "in-east").Fails(t, cause...)
-	s.explain(t, "node/east").Fails(t, cause...)
-	s.Host.Postern(t, "status").Fails(t, "ambiguous", shared)
+	s.WaitLog(t, "level=WARN", "share an address", shared, "east, west")
+	s.expect(t, at(shared, 10250), "502", "ambiguous", "east, west")
+	for _, name := range []string{"east", "west"} {
+		s.WaitKubectl(t, "kubelet of "+name, "logs", "in-"+name)
+		s.WaitKubectl(t, "kubelet of "+name, "get", "--raw", "/api/v1/nodes/"+name+"/proxy/")
+		s.awaitRoute(t, name, "alias")
+		contains(t, s.explain(t, "node/"+name, "--dial").OK(t), "tunnel to "+name)
+	}
+	contains(t, s.Host.Postern(t, "status").OK(t), "ambiguous", shared)
 	s.awaitRoute(t, shared, "west", "ambiguous")
 	for _, name := range []string{"east", "west"} {
 		contains(t, s.explain(t, name+":10250", "--dial").OK(t), "tunnel to "+name)
 	}
 	s.Kubectl(t, "delete", "node", "east").OK(t)
+	lab.Eventually(t, "the alias goes", func() error { return lacks(s.explain(t, "node/west").Stdout, "node/west is "+shared) })
 	s.WaitKubectl(t, "kubelet of west", "logs", "in-west")
 }
 

@@ -7,12 +7,12 @@ import (
 )
 
 func init() {
-	sdk.Register(func(r *sdk.Request) sdk.Decision {
+	route.Register(func(r *sdk.Request) sdk.Decision {
 		switch r.Kind {
 		case sdk.KindService:
 			return sdk.Pass()
 		case sdk.KindKubelet:
-			return route.Kubelet(r.Node)
+			return route.Kubelet(r)
 		default:
 			return sdk.Direct("agent mode tunnels only to kubelets")
 		}

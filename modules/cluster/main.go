@@ -8,7 +8,7 @@ import (
 )
 
 func init() {
-	sdk.Register(route.Pods(func(r *sdk.Request) sdk.Decision {
+	route.Register(route.Pods(func(r *sdk.Request) sdk.Decision {
 		if r.CIDRNode.Name != "" {
 			return route.PodTraffic(r, r.CIDRNode, "in the node's pod CIDR")
 		}

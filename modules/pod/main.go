@@ -7,7 +7,7 @@ import (
 )
 
 func init() {
-	sdk.Register(route.Pods(func(*sdk.Request) sdk.Decision {
+	route.Register(route.Pods(func(*sdk.Request) sdk.Decision {
 		return sdk.Unavailable("no known pod has this address")
 	}))
 }

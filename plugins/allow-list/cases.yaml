@@ -59,9 +59,9 @@ cases:
   - name: another host
     request: {host: other.example.com, port: 443}
     expect: {action: deny, reason: other.example.com}
-  - name: a name that may resolve into a listed network
+  - name: a name that may resolve into a listed network is not left to a later policy
     request: {host: hook.example.com, port: 8443}
-    expect: {action: pass}
+    expect: {action: direct, reason: resolved on the server}
   - name: and does
     request: {host: hook.example.com, ip: 203.0.113.5, port: 8443}
     expect: {action: pass}

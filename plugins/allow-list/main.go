@@ -72,6 +72,10 @@ func (s Settings) decide(r *sdk.Request) sdk.Decision {
 			return sdk.Pass()
 		}
 	}
+	if r.Kind == sdk.KindOther && !r.IP.IsValid() && slices.ContainsFunc(s.Rules, func(rule Rule) bool { return len(rule.Networks) > 0 && rule.hasPort(r.Port) }) {
+		// To pass would let a later policy tunnel the name, whose addresses nobody would judge.
+		return sdk.Direct("resolved on the server, so that each address is judged")
+	}
 	if r.Kind == sdk.KindOther && r.InClusterCIDR {
 		// It may be an allowed pod that the server is about to hear of.
 		return sdk.Unavailable("no known pod has this address, and no rule allows it")
@@ -81,18 +85,17 @@ func (s Settings) decide(r *sdk.Request) sdk.Decision {
 
 func (rule *Rule) allows(r *sdk.Request) bool {
 	switch {
-	case rule.Ports != nil && !rule.Ports.Contains(r.Port):
+	case !rule.hasPort(r.Port):
 		return false
 	case rule.Networks.Contains(r.IP), rule.Hosts.Contains(r.Host):
 		return true
-	case !r.IP.IsValid():
-		// Each address that the name resolves to is judged in its turn.
-		return len(rule.Networks) > 0
 	case r.Kind == sdk.KindService:
 		return rule.selects(r.Service.Namespace, r.Service.Labels)
 	}
 	return r.Pod.Name != "" && rule.selects(r.Pod.Namespace, r.Pod.Labels)
 }
+
+func (rule *Rule) hasPort(port uint16) bool { return rule.Ports == nil || rule.Ports.Contains(port) }
 
 func (rule *Rule) selects(namespace string, labels sdk.Labels) bool {
 	return (slices.Contains(rule.Namespaces, namespace) || slices.Contains(rule.Namespaces, "*")) && labels.Contains(rule.labels)

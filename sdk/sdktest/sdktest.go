@@ -15,8 +15,9 @@ import (
 
 // Policy is the policy that the package under test registered.
 type Policy struct {
-	t      testing.TB
-	decide sdk.Policy
+	t       testing.TB
+	decide  sdk.Policy
+	rankers map[sdk.Ranking]sdk.Ranker
 }
 
 // Load makes the policy from settings, a JSON object or "". It fails the test
@@ -27,7 +28,10 @@ func Load(t testing.TB, settingsJSON string) Policy {
 	if err != nil {
 		t.Fatalf("the policy refuses its settings: %v", err)
 	}
-	return Policy{t, decide}
+	return Policy{t, decide, map[sdk.Ranking]sdk.Ranker{
+		sdk.RankingEndpoints: sdk.RegisteredRanker(sdk.RankingEndpoints),
+		sdk.RankingOwners:    sdk.RegisteredRanker(sdk.RankingOwners),
+	}}
 }
 
 // Refuses fails the test unless the policy refuses the settings with a message
@@ -45,11 +49,28 @@ func Refuses(t testing.TB, settingsJSON, want string) {
 // policy sees what it would see in the host.
 func (p Policy) Decide(r *sdk.Request) sdk.Decision {
 	p.t.Helper()
+	return p.decide(p.encoded(r))
+}
+
+// Rank returns the rank that the module gives one candidate. It fails the test
+// if the module has no ranker of that kind.
+func (p Policy) Rank(of sdk.Ranking, r *sdk.Request) int32 {
+	p.t.Helper()
+	if p.rankers[of] == nil {
+		p.t.Fatalf("the policy does not rank %s; call sdk.RegisterRanker", of)
+	}
+	seen := p.encoded(r)
+	seen.Ranking = of
+	return p.rankers[of](seen)
+}
+
+func (p Policy) encoded(r *sdk.Request) *sdk.Request {
+	p.t.Helper()
 	seen, err := sdk.ParseRequest(string(r.AppendWire(nil)))
 	if err != nil {
 		p.t.Fatalf("the request does not survive encoding: %v", err)
 	}
-	return p.decide(seen)
+	return seen
 }
 
 // Expect fails the test unless the policy's answer matches want, as [sdk.Decision.Matches] has it.
@@ -76,7 +97,7 @@ func To(target string) *sdk.Request {
 func ToPod(namespace, name string, port uint16, labels map[string]string) *sdk.Request {
 	r := To("10.42.1.7:" + strconv.Itoa(int(port)))
 	r.Kind, r.Mode, r.InClusterCIDR = sdk.KindPod, sdk.ModePod, true
-	r.Node = sdk.Node{Name: "node-1", Connected: true, TakesPodTraffic: true}
+	r.Node = sdk.Node{Name: "node-1", Connected: true, Responsive: true, TakesPodTraffic: true}
 	r.CIDRNode = r.Node
 	r.Pod = sdk.Pod{Namespace: namespace, Name: name, Labels: sdk.NewLabels(labels), ServiceAccount: "default"}
 	return r
@@ -86,6 +107,6 @@ func ToPod(namespace, name string, port uint16, labels map[string]string) *sdk.R
 func ToKubelet(node string, labels map[string]string) *sdk.Request {
 	r := To("192.0.2.11:10250")
 	r.Kind = sdk.KindKubelet
-	r.Node = sdk.Node{Name: node, Labels: sdk.NewLabels(labels), Connected: true}
+	r.Node = sdk.Node{Name: node, Labels: sdk.NewLabels(labels), Connected: true, Responsive: true}
 	return r
 }

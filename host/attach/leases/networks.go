@@ -21,10 +21,7 @@ func (s source) PodNetworks(cfg *config.Config) (all []netip.Prefix) {
 	if len(cfg.ClusterCIDR) > 0 {
 		return cfg.ClusterCIDR
 	}
-	for _, node := range s.index.Nodes() {
-		all = append(all, node.PodCIDRs...)
-	}
-	if all = merge(all); len(all) > maxNetworks {
+	if all = merge(s.index.PodCIDRs()); len(all) > maxNetworks {
 		return nil
 	}
 	return all

@@ -21,6 +21,7 @@ const (
 	exportBuffer     = "postern_buffer"
 	exportConfigure  = "postern_configure"
 	exportDecide     = "postern_decide"
+	exportRank       = "postern_rank"
 	exportInitialize = "_initialize"
 	exportCommand    = "_start"
 	exportMemory     = "memory"
@@ -35,6 +36,7 @@ var exportTypes = []struct {
 }{
 	{exportBuffer, "(i32) -> (i32)", true},
 	{exportDecide, "(i32) -> (i64)", true},
+	{exportRank, "(i32) -> (i64)", false},
 	{exportConfigure, "(i32) -> (i64)", false},
 	{exportInitialize, "() -> ()", false},
 }

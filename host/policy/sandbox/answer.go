@@ -45,8 +45,10 @@ func (m *Module) readAnswer(reply []byte) (Answer, error) {
 
 func checkDecision(d sdk.Decision) error {
 	switch {
-	case d.Action > sdk.ActionTunnelAny:
+	case d.Action > sdk.ActionRelay:
 		return fmt.Errorf("action %d is unknown to this version", d.Action)
+	case d.Limit != sdk.Limit{}:
+		return errors.New("rate limits are unknown to this version")
 	case d.Action == sdk.ActionTunnel && !isNodeName(d.Node):
 		return fmt.Errorf("%q is not a node's name", plaintext.Line(d.Node, 64))
 	case d.Action != sdk.ActionTunnel && d.Node != "":

@@ -35,6 +35,7 @@ type instance struct {
 	memory memory
 
 	buffer, decide api.Function
+	rank           api.Function // nil if there is none
 	stackDepth     api.MutableGlobal
 	input          uint32 // where the guest takes messages
 	inputSize      int
@@ -58,6 +59,7 @@ func (m *Module) instantiate() (*instance, error) {
 		return nil, fmt.Errorf("it does not start: %w", in.cause(err))
 	}
 	in.buffer, in.decide = in.guest.ExportedFunction(exportBuffer), in.guest.ExportedFunction(exportDecide)
+	in.rank = in.guest.ExportedFunction(exportRank)
 	in.stackDepth = in.guest.ExportedGlobal(meter.StackGlobal).(api.MutableGlobal)
 	if initialize := in.guest.ExportedFunction(exportInitialize); initialize != nil {
 		if _, err = in.call(initialize, 0); err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
@@ -134,7 +135,7 @@ func (s *Service) profile(purpose wire.Purpose, node nodeinfo.Description, id st
 	case wire.ForKubeProxy:
 		return s.authorities.Client, pki.Spec{CommonName: "system:kube-proxy", Client: true}
 	case wire.ForKubeletServing:
-		hosts := append(node.Names(), "localhost", "127.0.0.1", "::1")
+		hosts := append(node.Names(), "localhost", "127.0.0.1", "::1", routes.Alias(node.Name).String())
 		for _, ip := range node.IPs() {
 			hosts = append(hosts, ip.String())
 		}

@@ -1,4 +1,5 @@
-package supervisor
+// Package webproxy connects through the HTTP proxy in HTTPS_PROXY.
+package webproxy
 
 import (
 	"bufio"
@@ -18,10 +19,12 @@ import (
 	"github.com/postern-project/postern/host/plaintext"
 )
 
+const maxHeaderBytes = 64 << 10
+
 var proxyPorts = map[string]string{"http": "80", "https": "443"}
 
-// proxyFor returns nil for a direct connection. No error quotes the variable: it may hold a password.
-func proxyFor(hostport string) (*url.URL, error) {
+// For returns nil for a direct connection. No error quotes the variable: it may hold a password.
+func For(hostport string) (*url.URL, error) {
 	proxy, err := httpproxy.FromEnvironment().ProxyFunc()(&url.URL{Scheme: "https", Host: hostport})
 	if err != nil || proxy != nil && proxyPorts[proxy.Scheme] == "" {
 		return nil, errors.New("HTTPS_PROXY names no HTTP proxy: write it as http://HOST:PORT or https://HOST:PORT")
@@ -29,7 +32,8 @@ func proxyFor(hostport string) (*url.URL, error) {
 	return proxy, nil
 }
 
-func dialThrough(ctx context.Context, proxy *url.URL, hostport string) (net.Conn, error) {
+// Dial has the proxy connect to hostport, which must not be the first to speak.
+func Dial(ctx context.Context, proxy *url.URL, hostport string) (net.Conn, error) {
 	address := net.JoinHostPort(proxy.Hostname(), cmp.Or(proxy.Port(), proxyPorts[proxy.Scheme]))
 	dial := new(net.Dialer).DialContext
 	if proxy.Scheme == "https" {
@@ -46,7 +50,7 @@ func dialThrough(ctx context.Context, proxy *url.URL, hostport string) (net.Conn
 	}
 	if err != nil {
 		_ = c.Close()
-		return nil, fmt.Errorf("proxy %s did not connect to %s: %w; check HTTPS_PROXY, or list the server in NO_PROXY", address, hostport, err)
+		return nil, fmt.Errorf("proxy %s did not connect to %s: %w; check HTTPS_PROXY, or list that host in NO_PROXY", address, hostport, err)
 	}
 	return c, nil
 }
