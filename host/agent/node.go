@@ -37,6 +37,7 @@ type Node struct {
 
 	identity atomic.Pointer[identity] // nil until the first join
 	started  chan struct{}
+	failures failures
 	// Each holds at most one pending wake-up for Maintain.
 	rejected, serversChanged chan struct{}
 
@@ -114,6 +115,9 @@ func (n *Node) tlsConfig() *tls.Config {
 func fromAnyServer[T any](ctx context.Context, n *Node, ask func(address string) (T, error)) (answer T, first error) {
 	for _, address := range n.supervisors() {
 		got, err := ask(address)
+		if !errors.Is(ctx.Err(), context.Canceled) {
+			n.failures.note(address, err != nil && !join.Final(err))
+		}
 		if err == nil || join.Final(err) || ctx.Err() != nil {
 			return got, err
 		}

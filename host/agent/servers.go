@@ -5,6 +5,8 @@ import (
 	"net"
 	"slices"
 	"strconv"
+	"sync"
+	"time"
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/join"
@@ -18,7 +20,9 @@ const maxFormerServers = 4
 func remembered(live, former []join.Server) []join.Server {
 	all := slices.Clone(live)
 	for _, server := range former {
-		replaced := slices.ContainsFunc(all, func(s join.Server) bool { return s.ID == server.ID || s.Supervisor == server.Supervisor })
+		replaced := slices.ContainsFunc(all, func(s join.Server) bool {
+			return s.ID == server.ID || s.Supervisor == server.Supervisor && s.Internal == server.Internal
+		})
 		if !replaced && len(all) < len(live)+maxFormerServers {
 			all = append(all, server)
 		}
@@ -47,9 +51,34 @@ func (n *Node) refreshServers(ctx context.Context) error {
 	return n.dir.storeCluster(next.storedCluster)
 }
 
-// supervisors lists where to ask, the configured server first.
+// supervisors lists where to ask: the configured server first, but those that have failed last.
 func (n *Node) supervisors() []string {
-	return n.addresses(n.options.Seed, func(s join.Server) string { return s.Supervisor.String() })
+	addresses := n.addresses(n.options.Seed, func(s join.Server) string { return s.Supervisor.String() })
+	slices.SortStableFunc(addresses, func(a, b string) int { return n.failures.last(a).Compare(n.failures.last(b)) })
+	return addresses
+}
+
+// failures remembers when each address last gave no answer. Its zero value is ready.
+type failures struct {
+	mu sync.Mutex
+	at map[string]time.Time
+}
+
+func (f *failures) last(address string) time.Time {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.at[address]
+}
+
+func (f *failures) note(address string, failed bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.at == nil {
+		f.at = map[string]time.Time{}
+	}
+	if delete(f.at, address); failed {
+		f.at[address] = time.Now()
+	}
 }
 
 // apiServers lists where the API is. The configured address comes first, since it may be the only one in reach.
@@ -67,8 +96,13 @@ func (n *Node) addresses(first string, of func(join.Server) string) []string {
 	if id := n.identity.Load(); id != nil {
 		for _, server := range id.Servers {
 			// The configured address already leads to a lone server, and its own may be out of reach.
-			if address := of(server); address != first && (len(id.Servers) > 1 || server != id.Entry) {
-				addresses = append(addresses, address)
+			if len(id.Servers) == 1 && server == id.Entry {
+				continue
+			}
+			for _, way := range server.Ways() {
+				if !slices.Contains(addresses, of(way)) {
+					addresses = append(addresses, of(way))
+				}
 			}
 		}
 	}

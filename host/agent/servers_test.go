@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -48,5 +49,27 @@ func TestTheConfiguredAddressIsTriedFirst(t *testing.T) {
 		if got := n.apiServers(); !slices.Equal(got, c.want) {
 			t.Errorf("from %s: %v, want %v", c.seed, got, c.want)
 		}
+	}
+}
+
+func TestADeadServerIsNotAskedFirstAgain(t *testing.T) {
+	n := &Node{options: Options{Seed: "192.0.2.1:6443"}}
+	n.identity.Store(&identity{storedCluster: storedCluster{Servers: []join.Server{server(1, 6443), server(2, 6443)}}})
+	round := func(dead string) (asked []string) {
+		// A dead address uses up the caller's time, so no other is reached in that round.
+		ctx, cancel := context.WithTimeout(t.Context(), 0)
+		defer cancel()
+		_, _ = fromAnyServer(ctx, n, func(address string) (struct{}, error) {
+			if asked = append(asked, address); address == dead {
+				return struct{}{}, context.DeadlineExceeded
+			}
+			return struct{}{}, nil
+		})
+		return asked
+	}
+	const first, second = "192.0.2.1:6443", "192.0.2.2:6443"
+	got := slices.Concat(round(first), round(first), round(first), round(second), round(second))
+	if want := []string{first, second, second, second, first}; !slices.Equal(got, want) {
+		t.Errorf("asked %v, want %v", got, want)
 	}
 }

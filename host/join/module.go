@@ -9,6 +9,7 @@ import (
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/join/internal/revoke"
+	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -30,8 +31,10 @@ var Module = fx.Module("join",
 	fx.Invoke(loadRecords, revoke.EvictDropped),
 )
 
-func loadRecords(lc fx.Lifecycle, r *Registry) {
-	admit.Records(r).Attach(startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}))
+func loadRecords(lc fx.Lifecycle, r *Registry, t *Tokens) {
+	lc = startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady})
+	admit.Records(r).Attach(lc)
+	tokens.Attach(t, lc)
 }
 
 func tokenRoutes(t *Tokens) admin.Outs {

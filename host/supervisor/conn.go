@@ -11,6 +11,7 @@ type conn struct {
 	net.Conn
 	unread  []byte       // read from Conn to sort it, and not yet by TLS
 	pending *pendingConn // nil on the dialling end
+	known   *pendingSet  // where it goes once it is authenticated
 }
 
 func (c *conn) Read(p []byte) (int, error) {
@@ -24,13 +25,15 @@ func (c *conn) Read(p []byte) (int, error) {
 	return n, nil
 }
 
+func under(c net.Conn) *conn { return c.(*tls.Conn).NetConn().(*conn) }
+
 // Underlay replaces what lies under the TLS of a connection that was hijacked
 // from a Server or returned by Dial, so that its new owner decides how records
 // reach the network. Nothing may be reading or writing it meanwhile.
 func Underlay(c net.Conn, wrap func(network net.Conn) net.Conn) error {
 	if secured, ok := c.(*tls.Conn); ok {
-		if under, ok := secured.NetConn().(*conn); ok {
-			under.Conn = wrap(under.Conn)
+		if lower, ok := secured.NetConn().(*conn); ok {
+			lower.Conn = wrap(lower.Conn)
 			return nil
 		}
 	}

@@ -2,8 +2,9 @@ package supervisor
 
 import (
 	"container/list"
+	"math"
 	"net"
-	"net/netip"
+	"net/http"
 	"sync"
 	"time"
 
@@ -13,6 +14,8 @@ import (
 const (
 	maxPending          = 4096
 	maxPendingPerSource = 1024
+	// maxPerNode bounds a node's requests in progress; its tunnels do not count.
+	maxPerNode = 32
 	// pendingGrace is how long a connection is safe from being pushed out. Without it,
 	// a herd of agents could push one another out before any had finished.
 	pendingGrace = 2 * time.Second
@@ -28,19 +31,25 @@ type pendingSet struct {
 
 	mu       sync.Mutex
 	all      list.List // of *pendingConn, oldest first
-	bySource map[netip.Addr]*list.List
+	bySource map[string]*list.List
 }
 
 type pendingConn struct {
+	set             *pendingSet
 	conn            net.Conn
-	source          netip.Addr
+	source          string
 	since           time.Time
 	inAll, inSource *list.Element // nil once it has left
 }
 
+// perNode returns a set for the connections of known nodes, which shares p's metrics.
+func (p *pendingSet) perNode() *pendingSet {
+	return &pendingSet{limit: math.MaxInt, sourceLimit: maxPerNode, size: p.size, shed: p.shed, bySource: map[string]*list.List{}}
+}
+
 func newPendingSet(limit, sourceLimit int) *pendingSet {
 	return &pendingSet{
-		limit: limit, sourceLimit: sourceLimit, bySource: map[netip.Addr]*list.List{},
+		limit: limit, sourceLimit: sourceLimit, bySource: map[string]*list.List{},
 		size: prometheus.NewGauge(prometheus.GaugeOpts{
 			Name: "postern_supervisor_connections",
 			Help: "Connections to the supervisor port that are neither tunnels nor passed to the API server.",
@@ -53,8 +62,8 @@ func newPendingSet(limit, sourceLimit int) *pendingSet {
 }
 
 // add returns nil if there is no room.
-func (p *pendingSet) add(c net.Conn, now time.Time) *pendingConn {
-	entry := &pendingConn{conn: c, source: sourceOf(c.RemoteAddr()), since: now}
+func (p *pendingSet) add(c net.Conn, source string, now time.Time) *pendingConn {
+	entry := &pendingConn{set: p, conn: c, source: source, since: now}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if full := p.fullList(entry.source); full != nil {
@@ -74,7 +83,7 @@ func (p *pendingSet) add(c net.Conn, now time.Time) *pendingConn {
 	return entry
 }
 
-func (p *pendingSet) fullList(source netip.Addr) *list.List {
+func (p *pendingSet) fullList(source string) *list.List {
 	if same := p.bySource[source]; same != nil && same.Len() >= p.sourceLimit {
 		return same
 	}
@@ -84,7 +93,8 @@ func (p *pendingSet) fullList(source netip.Addr) *list.List {
 	return nil
 }
 
-func (p *pendingSet) release(entry *pendingConn) {
+func (entry *pendingConn) release() {
+	p := entry.set
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if entry.inAll != nil {
@@ -104,9 +114,22 @@ func (p *pendingSet) remove(entry *pendingConn) {
 }
 
 // sourceOf takes an IPv6 /64 for one source, since one host may own it all.
-func sourceOf(addr net.Addr) netip.Addr {
+func sourceOf(addr net.Addr) string {
 	tcp, _ := addr.(*net.TCPAddr)
 	ip := tcp.AddrPort().Addr().Unmap()
 	source, _ := ip.Prefix(min(ip.BitLen(), 64))
-	return source.Addr()
+	return source.String()
+}
+
+type connKey struct{}
+
+// Authenticated says that a request has proved to come from a node. Its connection then counts against
+// that node's own limit, not the strangers', so any number of nodes can wait in long polls behind one address.
+func Authenticated(r *http.Request, node string) {
+	if c, ours := r.Context().Value(connKey{}).(*conn); ours && c.pending.set != c.known {
+		if entry := c.known.add(c.pending.conn, node, time.Now()); entry != nil {
+			c.pending.release()
+			c.pending = entry
+		}
+	}
 }

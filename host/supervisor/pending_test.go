@@ -32,7 +32,7 @@ func TestAFullPendingSetRefusesNewcomersUntilItsOldestHaveHadTheirChance(t *test
 	add := func(from string, after time.Duration, admitted bool) *fakeConn {
 		t.Helper()
 		v := &fakeConn{from: from}
-		if got := p.add(v, start.Add(after)) != nil; got != admitted {
+		if got := p.add(v, sourceOf(v.RemoteAddr()), start.Add(after)) != nil; got != admitted {
 			t.Fatalf("%s after %v: admitted %t", from, after, got)
 		}
 		return v
@@ -53,8 +53,8 @@ func TestAFullPendingSetRefusesNewcomersUntilItsOldestHaveHadTheirChance(t *test
 	}
 	for p.all.Len() > 0 {
 		entry := p.all.Front().Value.(*pendingConn)
-		p.release(entry)
-		p.release(entry)
+		entry.release()
+		entry.release()
 	}
 	if len(p.bySource) != 0 {
 		t.Errorf("an empty set remembers %v", p.bySource)
@@ -68,10 +68,10 @@ func clientHello(protocols ...string) []byte {
 }
 
 func TestGreetingIsSortedHoweverItIsCutUp(t *testing.T) {
-	for want, hello := range map[bool][]byte{true: clientHello(protocol, "http/1.1"), false: clientHello("h2", protocol+"x")} {
+	for want, hello := range map[clientKind][]byte{clientPostern: clientHello(protocol, "http/1.1"), clientAPI: clientHello("h2", protocol+"x")} {
 		ours, read, err := sniff(&fakeConn{says: iotest.OneByteReader(bytes.NewReader(hello))})
 		if ours != want || err != nil || !bytes.Equal(read, hello) {
-			t.Errorf("ours %t, want %t; read %d of %d bytes; %v", ours, want, len(read), len(hello), err)
+			t.Errorf("kind %d, want %d; read %d of %d bytes; %v", ours, want, len(read), len(hello), err)
 		}
 	}
 }

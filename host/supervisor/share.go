@@ -19,18 +19,40 @@ var (
 	relayBuffers = socket.NewPool(64 << 10)
 )
 
-// sniff reads the start of c and reports whether it is a ClientHello that names
-// our protocol. It returns what it read, and an error only if reading failed:
-// whatever it cannot understand is the API server's to answer.
-func sniff(c net.Conn) (ours bool, read []byte, err error) {
+// clientKind is what a ClientHello says of its sender.
+type clientKind int
+
+const (
+	// clientAPI is Go's TLS, which all of Kubernetes' own clients use, or whatever we cannot understand or serve.
+	clientAPI clientKind = iota
+	clientPostern
+	// clientForeign is curl, a balancer's health check, or another language's client.
+	clientForeign
+)
+
+// extensionSCT is always offered by Go and by browsers, and by hardly anything else.
+const extensionSCT = 18
+
+func kindOf(hello *tls.ClientHelloInfo) clientKind {
+	switch offered := hello.SupportedProtos; {
+	case slices.Contains(offered, protocol):
+		return clientPostern
+	case slices.Contains(hello.Extensions, extensionSCT), len(offered) > 0 && !slices.Contains(offered, "http/1.1"):
+		return clientAPI
+	}
+	return clientForeign
+}
+
+// sniff reads the start of c. It returns what it read, and an error only if reading failed.
+func sniff(c net.Conn) (client clientKind, read []byte, err error) {
 	tape := &recorder{Conn: c}
 	_ = tls.Server(tape, &tls.Config{
 		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			ours = slices.Contains(hello.SupportedProtos, protocol)
+			client = kindOf(hello)
 			return nil, errSniffed
 		},
 	}).Handshake()
-	return ours, tape.read, tape.err
+	return client, tape.read, tape.err
 }
 
 // recorder keeps what is read and drops what is written.

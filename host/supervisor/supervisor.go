@@ -40,9 +40,11 @@ type Options struct {
 	APIAddress string
 	// Certificate is asked at each handshake, so a renewal needs no restart.
 	Certificate func() *tls.Certificate
+	// Public, unless nil, serves the clients of a shared port that are not written in Go.
+	Public *Public
 }
 
-// Route is a handler and its http.ServeMux pattern, whose path starts with /v1-postern/.
+// Route is a handler and its http.ServeMux pattern, whose path mostly starts with /v1-postern/.
 // Client certificates are requested but not verified: that is the handler's job.
 type Route struct {
 	Pattern string
@@ -87,8 +89,10 @@ type Server struct {
 	tls      *tls.Config
 	http     *http.Server
 	pending  *pendingSet
+	known    *pendingSet
 	listener net.Listener
 	ours     *handoff
+	public   *publicServer // nil without Options.Public
 	stopped  context.Context
 	stop     context.CancelFunc
 	work     sync.WaitGroup
@@ -101,6 +105,7 @@ func New(options Options, routes []Route, log *slog.Logger) *Server {
 		mux.Handle(route.Pattern, route.Handler)
 	}
 	s := &Server{options: options, log: log, pending: newPendingSet(maxPending, maxPendingPerSource)}
+	s.known = s.pending.perNode()
 	s.stopped, s.stop = context.WithCancel(context.Background())
 	s.tls = &tls.Config{
 		MinVersion:                  tls.VersionTLS13,
@@ -119,6 +124,9 @@ func New(options Options, routes []Route, log *slog.Logger) *Server {
 		IdleTimeout:       idleTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
 		ConnState:         s.track,
+		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, under(c))
+		},
 		// Any stranger can fail a handshake, and must not fill the log by it.
 		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 	}
@@ -134,6 +142,9 @@ func (s *Server) Start() error {
 	s.listener = listener
 	s.ours = &handoff{addr: listener.Addr(), conns: make(chan net.Conn), closed: s.stopped.Done()}
 	s.work.Go(func() { _ = s.http.Serve(s.ours) })
+	if s.options.Public != nil {
+		s.public = s.servePublic(*s.options.Public)
+	}
 	s.work.Go(s.accept)
 	return nil
 }
@@ -164,6 +175,9 @@ func (s *Server) Close() {
 		_ = s.listener.Close()
 	}
 	_ = s.http.Close()
+	if s.public != nil {
+		_ = s.public.http.Close()
+	}
 	s.work.Wait()
 }
 
@@ -173,12 +187,12 @@ func (s *Server) accept() {
 		if err != nil {
 			return
 		}
-		pending := s.pending.add(raw, time.Now())
+		pending := s.pending.add(raw, sourceOf(raw.RemoteAddr()), time.Now())
 		if pending == nil {
 			_ = raw.Close()
 			continue
 		}
-		s.work.Go(func() { s.sort(&conn{Conn: raw, pending: pending}) })
+		s.work.Go(func() { s.sort(&conn{Conn: raw, pending: pending, known: s.known}) })
 	}
 }
 
@@ -186,18 +200,18 @@ func (s *Server) accept() {
 func (s *Server) sort(c *conn) {
 	raw := c.Conn
 	defer context.AfterFunc(s.stopped, func() { _ = raw.Close() })()
-	ours := true
+	client := clientPostern
 	var err error
 	if s.options.APIAddress != "" {
 		_ = raw.SetReadDeadline(time.Now().Add(greetingTimeout))
-		ours, c.unread, err = sniff(raw)
+		client, c.unread, err = sniff(raw)
 		_ = raw.SetReadDeadline(time.Time{})
 	}
-	if ours && s.ours.offer(tls.Server(c, s.tls)) {
+	if client == clientPostern && s.ours.offer(tls.Server(c, s.tls)) || client == clientForeign && s.public != nil && s.public.offer(c) {
 		return
 	}
-	s.pending.release(c.pending)
-	if !ours && err == nil {
+	c.pending.release()
+	if client != clientPostern && err == nil {
 		s.passThrough(raw, c.unread)
 	}
 	_ = raw.Close()
@@ -206,7 +220,7 @@ func (s *Server) sort(c *conn) {
 // track lets a connection out of the pending set once it closes, or a handler has authenticated and taken it.
 func (s *Server) track(c net.Conn, state http.ConnState) {
 	if state == http.StateHijacked || state == http.StateClosed {
-		s.pending.release(c.(*tls.Conn).NetConn().(*conn).pending)
+		under(c).pending.release()
 	}
 }
 

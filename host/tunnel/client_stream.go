@@ -73,7 +73,10 @@ func (as *agentSession) dial(ctx context.Context, s *Stream, network, address st
 		return nil, resultLimit, fmt.Sprintf("it carries %d streams, the most that it may for one server", as.link.limits.streams)
 	}
 
-	conn, err := as.client.options.Dial(ctx, Target{Address: address, Kubelet: network == networkKubelet})
+	as.client.mu.Lock()
+	mode := as.welcome.Settings.Mode
+	as.client.mu.Unlock()
+	conn, err := as.client.options.Dial(ctx, Target{Address: address, Kubelet: network == networkKubelet, Mode: mode})
 	if err == nil {
 		return conn, resultOK, ""
 	}

@@ -11,6 +11,8 @@ import (
 type Target struct {
 	Address string // host:port
 	Kubelet bool   // the server takes Address for the node's kubelet
+	// Mode is that of the server that asks. The agent's end sets it, since servers differ during a change.
+	Mode string
 }
 
 // These stand in remotedialer's network field, and say what a carrier is for.

@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/postern-project/postern/host/attach"
 	"github.com/postern-project/postern/host/attach/accounts"
@@ -82,31 +84,29 @@ func TestSessionsEndWithTheirTokensObject(t *testing.T) {
 }
 
 func TestWrongTokensBehindABalancerShutNobodyOut(t *testing.T) {
-	for password, admitted := range map[string]bool{token.NewPassword(): true, "guessable": false} {
-		g, _ := newGate(t, password)
-		try := func(password string) error {
-			r := httptest.NewRequest(http.MethodGet, "/", nil)
-			r.Header, _ = attach.Claim{Node: "edge"}.Header()
-			r.SetBasicAuth(token.AgentUser, password)
-			_, err := g.Node(r)
-			return err
-		}
-		if err := try(password); err != nil {
-			t.Fatal(err)
-		}
-		// The limit gives a guess back each second, so a stalled test may need another round.
-		shutOut := false
-		for round := 0; round < 5 && !shutOut; round++ {
+	for _, password := range []string{token.NewPassword(), "guessable"} {
+		synctest.Test(t, func(t *testing.T) {
+			g, _ := newGate(t, password)
+			try := func(password string) error {
+				r := httptest.NewRequest(http.MethodGet, "/", nil)
+				r.Header, _ = attach.Claim{Node: "edge"}.Header()
+				r.SetBasicAuth(token.AgentUser, password)
+				_, err := g.Node(r)
+				return err
+			}
+			began := time.Now()
 			for range 30 {
 				if try("wrong") == nil || try("") == nil {
 					t.Fatal("a wrong token was admitted")
 				}
 			}
-			shutOut = try(password) != nil
-		}
-		if shutOut == admitted {
-			t.Errorf("a token of %d bytes: shut out %t", len(password), shutOut)
-		}
+			if time.Since(began) < 9*time.Second {
+				t.Errorf("30 guesses took %s", time.Since(began))
+			}
+			if err := try(password); err != nil {
+				t.Errorf("a token of %d bytes: %v", len(password), err)
+			}
+		})
 	}
 }
 

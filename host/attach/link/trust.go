@@ -17,6 +17,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certfile"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/clockskew"
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/token"
@@ -88,6 +89,11 @@ func (t *trust) verify(chain []*x509.Certificate) error {
 	err := attach.Verify(chain, x509.VerifyOptions{Roots: roots, DNSName: t.host})
 	if err == nil {
 		return nil
+	}
+	for _, name := range []string{join.ServerName, t.host} {
+		if skew := clockskew.Explain(leaf, x509.VerifyOptions{Roots: roots, DNSName: name}, time.Now()); skew != nil {
+			return skew
+		}
 	}
 	cure := "set server-ca-file to server/tls/tunnel-ca.crt of a server, or to the issuer of its tls-cert-file"
 	if t.token.Password != "" {

@@ -5,10 +5,12 @@ import (
 	"crypto/x509/pkix"
 	"log/slog"
 	"net/http"
+	"time"
 
 	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -44,6 +46,9 @@ func (g *Gate) certified(r *http.Request) (none pkix.Name, _ error) {
 	}
 	cert := r.TLS.PeerCertificates[0]
 	if err := g.agentCA.Verify(cert, x509.ExtKeyUsageClientAuth); err != nil {
+		if now := time.Now(); now.Before(cert.NotBefore) && cert.CheckSignatureFrom(g.agentCA.Cert) == nil {
+			return none, wire.Refuse(http.StatusServiceUnavailable, "this server's clock says %s, which is before the node's certificate begins; set the servers' clocks", now.UTC().Format(time.RFC3339))
+		}
 		return none, wire.Refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)
 	}
 	held, err := g.registry.holds(r.Context(), cert.Subject.CommonName, cert.Subject.SerialNumber)
@@ -53,6 +58,7 @@ func (g *Gate) certified(r *http.Request) (none pkix.Name, _ error) {
 	if !held {
 		return none, wire.Refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
 	}
+	supervisor.Authenticated(r, cert.Subject.CommonName)
 	return cert.Subject, nil
 }
 

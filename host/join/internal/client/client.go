@@ -4,6 +4,7 @@ package client
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -16,6 +17,7 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/postern-project/postern/host/internal/clockskew"
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
@@ -58,8 +60,9 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 		// The check is below: it is for ServerName, while SNI keeps the host that a load balancer may route on.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
-			if _, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: wire.ServerName}); err != nil {
-				return fmt.Errorf("%w: %w", ErrUntrusted, err)
+			cert, options := state.PeerCertificates[0], x509.VerifyOptions{Roots: roots, DNSName: wire.ServerName}
+			if _, err := cert.Verify(options); err != nil {
+				return cmp.Or(clockskew.Explain(cert, options, time.Now()), fmt.Errorf("%w: %w", ErrUntrusted, err))
 			}
 			return nil
 		},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -86,13 +87,19 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 	if by, ok := g.secret(fits, token.StrongPassword); ok {
 		return by, nil
 	}
+	if g.tokens != nil && slices.ContainsFunc(g.tokens.stored.Values(), func(t storedToken) bool { return fits(t.Hash) }) {
+		return g.stored(r.Context(), fits)
+	}
 	settle, allowed := g.guesses.begin(r.Context(), r.RemoteAddr)
 	if !allowed {
 		return Bearer{}, wire.Refuse(http.StatusTooManyRequests, "too many wrong tokens came from this address; try again in a few seconds")
 	}
-	by, err := g.find(r.Context(), fits)
-	settle(err != nil)
-	return by, err
+	by, ok := g.secret(fits, 1)
+	// What etcd answers below does not count: a guess is only worth something against a weak secret.
+	if settle(!ok); ok {
+		return by, nil
+	}
+	return g.stored(r.Context(), fits)
 }
 
 // secret tries those of the two configured tokens that have at least minLength bytes.
@@ -105,10 +112,8 @@ func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (
 	return Bearer{}, false
 }
 
-func (g *TokenGate) find(ctx context.Context, fits func(passwordHash string) bool) (Bearer, error) {
-	if by, ok := g.secret(fits, 1); ok {
-		return by, nil
-	}
+// stored asks etcd itself, since the copy may lag behind a token's creation or deletion.
+func (g *TokenGate) stored(ctx context.Context, fits func(passwordHash string) bool) (Bearer, error) {
 	if g.tokens == nil {
 		return Bearer{}, errWrongToken
 	}

@@ -4,14 +4,19 @@ import (
 	"context"
 	"net/netip"
 	"sync"
+	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/postern-project/postern/host/background"
 )
 
 // An address may try wrongBurst wrong tokens at once, and then one a second.
 const (
 	wrongBurst = 20
 	maxSources = 10000
+	// maxWait is how long an attempt queues for its turn, which is inside a client's time-out.
+	maxWait = 10 * time.Second
 )
 
 // guesses slows down the guessing of tokens. Its zero value is ready.
@@ -26,21 +31,24 @@ type source struct {
 	turn chan struct{}
 }
 
-// begin reports whether the address may try a token. If so, call settle with the outcome.
+// begin waits until the address may try a token, in order of arrival, so that a right
+// one gets its turn among the wrong. If it is allowed, call settle with the outcome.
 func (g *guesses) begin(ctx context.Context, remote string) (settle func(wrong bool), allowed bool) {
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
 	s := g.source(remote)
 	select {
 	case s.turn <- struct{}{}:
 	case <-ctx.Done():
 		return nil, false
 	}
-	if s.wrong.Tokens() < 1 {
+	if lacking := 1 - s.wrong.Tokens(); lacking > 0 && !background.Pause(ctx, time.Duration(lacking*float64(time.Second))) {
 		<-s.turn
 		return nil, false
 	}
 	return func(wrong bool) {
 		if wrong {
-			s.wrong.Allow()
+			s.wrong.Reserve()
 		}
 		<-s.turn
 	}, true

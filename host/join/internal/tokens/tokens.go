@@ -12,6 +12,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/mirror"
@@ -68,6 +69,9 @@ type Tokens struct {
 func NewTokens(client *clientv3.Client, authorities *pki.Authorities, log *slog.Logger) *Tokens {
 	return &Tokens{mirror.New[storedToken](client, "/postern/tokens/", log), authorities.Server.PEM}
 }
+
+// Attach keeps a copy of the tokens, by which a right one is told from a guess without asking etcd.
+func Attach(t *Tokens, lc fx.Lifecycle) { t.stored.Attach(lc) }
 
 // Create stores a token's hash, and returns its full form.
 func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error) {

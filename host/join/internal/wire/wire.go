@@ -77,16 +77,29 @@ type Server struct {
 	ID         string         `json:"id"`
 	Supervisor netip.AddrPort `json:"supervisor"`
 	API        netip.AddrPort `json:"api"`
+	// Internal is its node IP, unless that is the address above. A node in its network may reach only that:
+	// servers behind one NAT share their external address, and not every router turns traffic back.
+	Internal netip.Addr `json:"internal,omitzero"`
+}
+
+// Ways returns the server at each of its addresses, the advertised one first.
+func (s Server) Ways() []Server {
+	if !s.Internal.IsValid() {
+		return []Server{s}
+	}
+	return []Server{s, {ID: s.ID, Supervisor: netip.AddrPortFrom(s.Internal, s.Supervisor.Port()), API: netip.AddrPortFrom(s.Internal, s.API.Port())}}
 }
 
 // Compare orders servers by ID.
 func (s Server) Compare(other Server) int { return strings.Compare(s.ID, other.ID) }
 
-// TunnelServers returns servers as the tunnel knows them.
+// TunnelServers returns servers as the tunnel knows them: once for each address.
 func TunnelServers(servers []Server) []tunnel.ServerInfo {
-	infos := make([]tunnel.ServerInfo, len(servers))
-	for i, server := range servers {
-		infos[i] = tunnel.ServerInfo{ID: server.ID, Address: server.Supervisor.String()}
+	infos := make([]tunnel.ServerInfo, 0, len(servers))
+	for _, server := range servers {
+		for _, way := range server.Ways() {
+			infos = append(infos, tunnel.ServerInfo{ID: way.ID, Address: way.Supervisor.String()})
+		}
 	}
 	return infos
 }
