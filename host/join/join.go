@@ -11,6 +11,7 @@ package join
 import (
 	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/join/internal/client"
+	"github.com/postern-project/postern/host/join/internal/revoke"
 	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/join/internal/wire"
 )
@@ -42,6 +43,8 @@ type (
 	Registry   = admit.Registry
 	Gate       = admit.Gate
 	Service    = admit.Service
+	NodeInfo   = revoke.NodeInfo
+	Revocation = revoke.Revocation
 	// Deprecated: use Service.
 	Desk = Service
 )

@@ -6,6 +6,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/postern-project/postern/host/admin"
+	"github.com/postern-project/postern/host/internal/rollout"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/join/internal/revoke"
@@ -19,12 +20,14 @@ const (
 	CreateTokenPath = "/v1/tokens/create"
 	ListTokensPath  = "/v1/tokens"
 	DeleteTokenPath = "/v1/tokens/delete"
+	ListNodesPath   = "/v1/nodes"
+	RevokeNodePath  = "/v1/nodes/revoke"
 )
 
 // Module is the server's side of joining.
 var Module = fx.Module("join",
 	fx.Provide(
-		NewRegistry, NewTokens, NewGate, NewService, tokenRoutes, admit.NewLabeller, revoke.NewController,
+		NewRegistry, NewTokens, NewGate, NewService, adminRoutes, admit.NewLabeller, revoke.NewController,
 		func(g *Gate) tunnel.Authenticator { return g.Node },
 		func(s *Service) supervisor.Outs { return supervisor.Outs{Routes: s.Routes()} },
 	),
@@ -34,12 +37,24 @@ var Module = fx.Module("join",
 func loadRecords(lc fx.Lifecycle, r *Registry, t *Tokens) {
 	lc = startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady})
 	admit.Records(r).Attach(lc)
+	admit.Revoked(r).Attach(lc)
 	tokens.Attach(t, lc)
 }
 
-func tokenRoutes(t *Tokens) admin.Outs {
+func adminRoutes(nodes revoke.Commands) admin.Outs {
+	t := nodes.Tokens
+	nodes.Servers.Report(rollout.LimitedTokens, 0, nil)
 	return admin.Outs{Routes: []admin.Route{
-		admin.JSON(CreateTokenPath, t.Create),
+		admin.JSON(ListNodesPath, nodes.List),
+		admin.JSON(RevokeNodePath, nodes.Revoke),
+		admin.JSON(CreateTokenPath, func(ctx context.Context, order TokenOrder) (NewToken, error) {
+			if order.Limited() {
+				if err := nodes.Servers.Require(ctx, rollout.LimitedTokens); err != nil {
+					return NewToken{}, err
+				}
+			}
+			return t.Create(ctx, order)
+		}),
 		admin.JSON(ListTokensPath, func(ctx context.Context, _ struct{}) ([]TokenInfo, error) { return t.List(ctx) }),
 		admin.JSON(DeleteTokenPath, t.Delete),
 	}}

@@ -19,7 +19,7 @@ import (
 // Module provides the *Roster, and passes it on to agents and to the kubernetes Service.
 var Module = fx.Module("roster",
 	fx.Provide(
-		New,
+		New, newRollout,
 		func(r *Roster) (join.Servers, tunnel.ServerID) { return r, tunnel.ServerID(r.self.ID) },
 		func(r *Roster, cfg *config.Config, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: publisher{r, cfg.ServiceCIDR[0].Addr().Is4(), log}}

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"context"
 	"crypto/tls"
 	"net"
 	"net/http"
@@ -25,7 +26,13 @@ func (s *Server) servePublic(public Public) *publicServer {
 	p := &publicServer{tls: public.TLS, conns: &handoff{addr: s.Addr(), conns: make(chan net.Conn), closed: s.stopped.Done()}}
 	// There is no limit on a request's length, since it may be a watch or an exec.
 	p.http = &http.Server{
-		Handler: public.Handler, ReadHeaderTimeout: greetingTimeout, IdleTimeout: 3 * idleTimeout, ErrorLog: s.http.ErrorLog,
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			ctx, cancel := context.WithCancel(r.Context())
+			defer cancel()
+			defer context.AfterFunc(s.apiClients(), cancel)()
+			public.Handler.ServeHTTP(w, r.WithContext(ctx))
+		}),
+		ReadHeaderTimeout: greetingTimeout, IdleTimeout: 3 * idleTimeout, ErrorLog: s.http.ErrorLog,
 		// From its first request on, it is as much the API server's concern as one that was passed through.
 		ConnState: func(c net.Conn, state http.ConnState) {
 			if state != http.StateNew {

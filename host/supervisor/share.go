@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -82,6 +83,7 @@ func (s *Server) passThrough(client net.Conn, greeting []byte) {
 		return
 	}
 	defer api.Close()
+	defer context.AfterFunc(s.apiClients(), func() { _, _ = client.Close(), api.Close() })()
 	if _, err := api.Write(greeting); err != nil {
 		return
 	}
@@ -120,5 +122,26 @@ func relay(dst, src socket.Socket) {
 		if err != nil {
 			return
 		}
+	}
+}
+
+// apiClients returns a context that ends at the next DropAPIClients.
+func (s *Server) apiClients() context.Context {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.clients == nil {
+		s.clients, s.dropClients = context.WithCancel(context.Background())
+	}
+	return s.clients
+}
+
+// DropAPIClients closes every connection to the API server on a shared port. Each client's
+// rights are then checked anew, which never happens to a watch that stays open.
+func (s *Server) DropAPIClients() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.clients != nil {
+		s.dropClients()
+		s.clients = nil
 	}
 }

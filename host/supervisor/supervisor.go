@@ -96,6 +96,10 @@ type Server struct {
 	stopped  context.Context
 	stop     context.CancelFunc
 	work     sync.WaitGroup
+
+	mu          sync.Mutex      // guards the rest
+	clients     context.Context // nil until it is asked for
+	dropClients context.CancelFunc
 }
 
 // New returns a server that does not listen yet.

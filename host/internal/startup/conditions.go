@@ -19,6 +19,8 @@ const (
 	RouterReady
 	// EgressListening means that the API server can ask for connections.
 	EgressListening
+	// APIServerConfigured means that the files which the API server reads at its start are written.
+	APIServerConfigured
 	// APIServerLaunched means that its process runs. It may need a webhook, and so the informers, to become ready.
 	APIServerLaunched
 	// InformersRunning means that the controllers' informers try to list.

@@ -82,7 +82,7 @@ func TestAnImpostorLearnsNoToken(t *testing.T) {
 func TestANodesServingCertificateCannotPassForAServer(t *testing.T) {
 	a := newAuthorities(t)
 	key, _, _ := pki.NewKey()
-	ca, spec := (&Service{authorities: a}).profile(wire.ForKubeletServing, nodeinfo.Description{Name: "edge", ExternalDNS: []string{wire.ServerName}}, "")
+	ca, spec := (&Service{authorities: a}).profile(wire.ForKubeletServing, Record{Node: nodeinfo.Description{Name: "edge", ExternalDNS: []string{wire.ServerName}}})
 	cert := must(pki.ParseCert(must(ca.Sign(key.Public(), spec))))
 	err := client.TLSConfig(a.Server.PEM, nil).VerifyConnection(tls.ConnectionState{PeerCertificates: []*x509.Certificate{cert}})
 	if cert.VerifyHostname(wire.ServerName) != nil || !errors.Is(err, client.ErrUntrusted) {

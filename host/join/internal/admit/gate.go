@@ -5,6 +5,7 @@ import (
 	"crypto/x509/pkix"
 	"log/slog"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/postern-project/postern/host/join/internal/tokens"
@@ -16,6 +17,7 @@ import (
 
 // credential is what a request has proved.
 type credential struct {
+	tokenID     string // empty for a certificate
 	serverToken bool
 	nodeID      string // of the certificate; empty for a token
 }
@@ -26,6 +28,8 @@ type Gate struct {
 
 	agentCA  *pki.CA
 	registry *Registry
+	// unnamed holds the nodes whose certificates are from a server that put no denylist.NodeGroup in them.
+	unnamed sync.Map
 }
 
 // NewGate returns a Gate that takes the cluster's certificates and tokens.
@@ -36,7 +40,23 @@ func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Regi
 // Node returns the name of the node whose certificate the request came with.
 func (g *Gate) Node(r *http.Request) (string, error) {
 	node, err := g.certified(r)
+	if err == nil && len(node.Organization) == 0 {
+		if g.unnamed.Store(node.CommonName, nil); g.registry.revoked.Len() > 0 {
+			// The agent answers a 401 by renewing, which its certificate may still do.
+			return "", wire.Refuse(http.StatusUnauthorized, "node %s must renew its certificates, which are of a kind that cannot be revoked", node.CommonName)
+		}
+	} else if err == nil {
+		g.unnamed.Delete(node.CommonName)
+	}
 	return node.CommonName, err
+}
+
+// MustRenew returns the nodes whose kube-proxy is denied, once any node is revoked, until they renew.
+func MustRenew(g *Gate) (names []string) {
+	for name := range g.unnamed.Range {
+		names = append(names, name.(string))
+	}
+	return names
 }
 
 // certified returns the subject of a node's certificate: its name, and its record's ID as the serial number.
@@ -54,6 +74,9 @@ func (g *Gate) certified(r *http.Request) (none pkix.Name, _ error) {
 	held, err := g.registry.holds(r.Context(), cert.Subject.CommonName, cert.Subject.SerialNumber)
 	if err != nil {
 		return none, wire.AsRefusal(err)
+	}
+	if !held && g.registry.revoked.Cached(cert.Subject.CommonName).Exists() {
+		return none, wire.Refuse(http.StatusUnauthorized, "node %s was revoked or deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)
 	}
 	if !held {
 		return none, wire.Refuse(http.StatusUnauthorized, "node %s was deleted, and its certificate with it; it must join by token again", cert.Subject.CommonName)

@@ -1,14 +1,18 @@
 package admit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"net/http"
+	"slices"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/postern-project/postern/host/internal/denylist"
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -28,18 +32,29 @@ type Record struct {
 	Server       bool                 `json:"server,omitempty"`
 	// NodeUID is empty until a Node of that name has been seen.
 	NodeUID types.UID `json:"nodeUID,omitempty"`
+	// Epoch is that of the name's latest revocation when the record was made. A later one voids the record.
+	Epoch string `json:"epoch,omitempty"`
+	// JoinedWith is the tokens.Bearer.ID of its latest join by token. It and Joined are zero in an older server's record.
+	JoinedWith string    `json:"joinedWith,omitempty"`
+	Joined     time.Time `json:"joined,omitzero"`
 }
 
 // Registry holds the nodes that have joined.
-type Registry struct{ records *mirror.Map[Record] }
+type Registry struct {
+	records *mirror.Map[Record]
+	revoked *denylist.List
+}
 
 // NewRegistry returns a Registry on the datastore's client.
 func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
-	return &Registry{mirror.New[Record](client, "/postern/nodes/", log)}
+	return &Registry{mirror.New[Record](client, "/postern/nodes/", log), denylist.New(client, log)}
 }
 
 // Records gives the rest of package join the records themselves.
 func Records(r *Registry) *mirror.Map[Record] { return r.records }
+
+// Revoked gives it the revocations.
+func Revoked(r *Registry) *denylist.List { return r.revoked }
 
 // Description returns what the node last said of itself, and whether it has joined.
 func (r *Registry) Description(name string) (nodeinfo.Description, bool) {
@@ -55,34 +70,65 @@ func (r *Registry) OnChange(f func(name string)) { r.records.OnChange(f) }
 
 // holds reports whether the node's record has that ID.
 func (r *Registry) holds(ctx context.Context, name, id string) (bool, error) {
-	if entry := r.records.Cached(name); entry.Exists() && entry.Value.ID == id {
+	fits := func(entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry]) bool {
+		return entry.Value.ID == id && current(entry, revoked).Exists()
+	}
+	if fits(r.records.Cached(name), r.revoked.Cached(name)) {
 		return true, nil
 	}
 	// The node may have joined a moment ago, here or through another server.
-	entry, err := r.records.Fetch(ctx, name)
-	return entry.Exists() && entry.Value.ID == id, err
+	entry, revoked, err := r.fetch(ctx, name)
+	return fits(entry, revoked), err
 }
 
-// admit stores the node's record, and returns the ID for its certificates.
-func (r *Registry) admit(ctx context.Context, request wire.Request, by credential) (string, error) {
-	name := request.Node.Name
+func (r *Registry) fetch(ctx context.Context, name string) (entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry], err error) {
+	if entry, err = r.records.Fetch(ctx, name); err == nil {
+		revoked, err = r.revoked.Fetch(ctx, name)
+	}
+	return entry, revoked, err
+}
+
+// current takes a record from before the name's revocation for none, so that one write revokes a node.
+func current(entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry]) mirror.Entry[Record] {
+	if revoked.Exists() && revoked.Value.Epoch != entry.Value.Epoch {
+		return mirror.Entry[Record]{}
+	}
+	return entry
+}
+
+// admit stores the node's record, and returns it. It calls spend before a join by token that it will grant.
+func (r *Registry) admit(ctx context.Context, request wire.Request, by credential, spend func() error) (Record, error) {
+	name, password := request.Node.Name, wire.Hash(request.Password)
 	for {
-		old, err := r.records.Fetch(ctx, name)
+		stored, revoked, err := r.fetch(ctx, name)
 		if err != nil {
-			return "", err
+			return Record{}, err
 		}
-		if !old.Exists() && r.records.Len() >= MaxNodes {
-			return "", wire.Refuse(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
+		for _, entry := range append(r.revoked.Values(), revoked.Value) {
+			if slices.Contains(entry.PasswordHashes, password) {
+				return Record{}, wire.Refuse(http.StatusForbidden, "this machine was revoked as node %s; to use it again, delete its data directory and join with a valid token", entry.Name)
+			}
+		}
+		old := current(stored, revoked)
+		if !stored.Exists() && r.records.Len() >= MaxNodes {
+			return Record{}, wire.Refuse(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
 		}
 		next, err := nextRecord(old, request, by)
+		if err == nil && by.nodeID == "" {
+			err = spend()
+		}
 		if err != nil {
-			return "", err
+			return Record{}, err
 		}
-		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.Node.Equal(next.Node) {
-			return next.ID, nil
+		if next.ID != old.Value.ID {
+			next.Epoch, next.Joined = revoked.Value.Epoch, time.Now().UTC()
 		}
-		if err := r.records.Swap(ctx, name, old.Revision, next); !errors.Is(err, mirror.ErrChanged) {
-			return next.ID, err
+		next.JoinedWith = cmp.Or(by.tokenID, next.JoinedWith)
+		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith && was.Node.Equal(next.Node) {
+			return next, nil
+		}
+		if err := r.records.Swap(ctx, name, stored.Revision, next); !errors.Is(err, mirror.ErrChanged) {
+			return next, err
 		}
 	}
 }
@@ -102,7 +148,11 @@ func nextRecord(old mirror.Entry[Record], request wire.Request, by credential) (
 	case !old.Exists() || (asServer && next.Server):
 		next.ID, next.PasswordHash = token.NewPassword(), wire.Hash(request.Password)
 	default:
-		return Record{}, wire.Refuse(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: kubectl delete node %[1]s", name)
+		cure := "kubectl delete node"
+		if next.NodeUID == "" {
+			cure = "postern node revoke" // there is no Node to delete
+		}
+		return Record{}, wire.Refuse(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: %s %[1]s", name, cure)
 	}
 	next.Node, next.Server = request.Node, asServer
 	return next, nil

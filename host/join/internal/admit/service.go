@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/denylist"
 	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/join/internal/wire"
-	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
@@ -60,7 +60,7 @@ func (s *Service) serveServers(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
-	by, err := s.credential(r)
+	by, bearer, err := s.credential(r)
 	if err != nil {
 		return err
 	}
@@ -80,11 +80,13 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 			return wire.Refuse(http.StatusBadRequest, "the %.40q key cannot be read: %v", purpose, err)
 		}
 	}
-	id, err := s.gate.registry.admit(r.Context(), request, by)
+	record, err := s.gate.registry.admit(r.Context(), request, by, func() error {
+		return tokens.Spend(r.Context(), s.gate.TokenGate, bearer, request)
+	})
 	if err != nil {
 		return err
 	}
-	certificates, err := s.issue(request.Node, id, keys)
+	certificates, err := s.issue(record, keys)
 	if err != nil {
 		return err
 	}
@@ -98,20 +100,20 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (s *Service) credential(r *http.Request) (credential, error) {
+func (s *Service) credential(r *http.Request) (credential, tokens.Bearer, error) {
 	if _, _, hasToken := r.BasicAuth(); hasToken || len(r.TLS.PeerCertificates) == 0 {
 		bearer, err := tokens.Identify(s.gate.TokenGate, r)
-		return credential{serverToken: bearer.Server}, err
+		return credential{serverToken: bearer.Server, tokenID: bearer.ID}, bearer, err
 	}
 	node, err := s.gate.certified(r)
-	return credential{nodeID: node.SerialNumber}, err
+	return credential{nodeID: node.SerialNumber}, tokens.Bearer{}, err
 }
 
 // issue signs each key whose purpose is known, so that a newer node can join an older server.
-func (s *Service) issue(node nodeinfo.Description, id string, keys map[wire.Purpose]crypto.PublicKey) (map[wire.Purpose]string, error) {
+func (s *Service) issue(record Record, keys map[wire.Purpose]crypto.PublicKey) (map[wire.Purpose]string, error) {
 	certificates := map[wire.Purpose]string{}
 	for purpose, key := range keys {
-		ca, spec := s.profile(purpose, node, id)
+		ca, spec := s.profile(purpose, record)
 		if ca == nil {
 			continue
 		}
@@ -125,15 +127,17 @@ func (s *Service) issue(node nodeinfo.Description, id string, keys map[wire.Purp
 	return certificates, nil
 }
 
-func (s *Service) profile(purpose wire.Purpose, node nodeinfo.Description, id string) (*pki.CA, pki.Spec) {
+func (s *Service) profile(purpose wire.Purpose, record Record) (*pki.CA, pki.Spec) {
+	node := record.Node
+	own := denylist.Groups(node.Name, record.Epoch)
 	user, groups := "system:node:"+node.Name, []string{"system:nodes"}
 	switch purpose {
 	case wire.ForAgent:
-		return s.authorities.Agent, pki.Spec{CommonName: node.Name, Serial: id, Client: true}
+		return s.authorities.Agent, pki.Spec{CommonName: node.Name, Organizations: own, Serial: record.ID, Client: true}
 	case wire.ForKubeletClient:
-		return s.authorities.Client, pki.Spec{CommonName: user, Organizations: groups, Client: true}
+		return s.authorities.Client, pki.Spec{CommonName: user, Organizations: append(groups, own...), Client: true}
 	case wire.ForKubeProxy:
-		return s.authorities.Client, pki.Spec{CommonName: "system:kube-proxy", Client: true}
+		return s.authorities.Client, pki.Spec{CommonName: "system:kube-proxy", Organizations: own, Client: true}
 	case wire.ForKubeletServing:
 		hosts := append(node.Names(), "localhost", "127.0.0.1", "::1", routes.Alias(node.Name).String())
 		for _, ip := range node.IPs() {

@@ -17,10 +17,18 @@ import (
 
 var errWrongToken = wire.Refuse(http.StatusUnauthorized, "the token is wrong; copy it from server/agent-token (to join a server: server/token) in a server's data directory")
 
+// The IDs of the two configured tokens.
+const (
+	ServerToken = "server token"
+	AgentToken  = "agent token"
+)
+
 // A Bearer has proved a token.
 type Bearer struct {
 	// Server is set for the server token.
-	Server       bool
+	Server bool
+	// ID is ServerToken, AgentToken, or that of an expiring token.
+	ID           string
 	passwordHash string
 }
 
@@ -87,7 +95,7 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 	if by, ok := g.secret(fits, token.StrongPassword); ok {
 		return by, nil
 	}
-	if g.tokens != nil && slices.ContainsFunc(g.tokens.stored.Values(), func(t storedToken) bool { return fits(t.Hash) }) {
+	if g.tokens != nil && slices.ContainsFunc(g.tokens.stored.Values(), func(t storedToken) bool { return fits(t.hash()) }) {
 		return g.stored(r.Context(), fits)
 	}
 	settle, allowed := g.guesses.begin(r.Context(), r.RemoteAddr)
@@ -106,7 +114,10 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (Bearer, bool) {
 	for _, password := range []string{g.secrets.Server, g.secrets.Agent} {
 		if known := wire.Hash(password); len(password) >= minLength && fits(known) {
-			return Bearer{Server: password == g.secrets.Server, passwordHash: known}, true
+			if password == g.secrets.Server {
+				return Bearer{Server: true, ID: ServerToken, passwordHash: known}, true
+			}
+			return Bearer{ID: AgentToken, passwordHash: known}, true
 		}
 	}
 	return Bearer{}, false
@@ -123,11 +134,11 @@ func (g *TokenGate) stored(ctx context.Context, fits func(passwordHash string) b
 	}
 	for _, entry := range stored {
 		switch t := entry.Value; {
-		case !fits(t.Hash):
+		case !fits(t.hash()):
 		case t.Expired(time.Now()):
 			return Bearer{}, wire.Refuse(http.StatusUnauthorized, "the token expired at %s; make a new one on a server with: postern token create", t.Expires.Format(time.RFC3339))
 		default:
-			return Bearer{passwordHash: t.Hash}, nil
+			return Bearer{ID: t.ID, passwordHash: t.hash()}, nil
 		}
 	}
 	return Bearer{}, errWrongToken

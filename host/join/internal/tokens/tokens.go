@@ -16,6 +16,7 @@ import (
 
 	"github.com/postern-project/postern/host/join/internal/wire"
 	"github.com/postern-project/postern/host/mirror"
+	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -26,6 +27,7 @@ const (
 	MaxDescription = 256
 	// keepExpired is how long an expired token is still told apart from a wrong one.
 	keepExpired = 7 * 24 * time.Hour
+	maxUses     = 10000
 	idLength    = 8
 )
 
@@ -36,22 +38,44 @@ type TokenInfo struct {
 	Created     time.Time `json:"created"`
 	// Expires is zero for a token that lasts until it is deleted.
 	Expires time.Time `json:"expires,omitzero"`
+	// Uses is how many machines it joins, or zero for any number. Used counts them only if there is a limit.
+	Uses int `json:"uses,omitempty"`
+	Used int `json:"used,omitempty"`
+	// NodeName, unless empty, is the only name under which it joins.
+	NodeName string `json:"nodeName,omitempty"`
 }
 
 // Expired reports whether the token's time has run out at now.
 func (t TokenInfo) Expired(now time.Time) bool { return !t.Expires.IsZero() && now.After(t.Expires) }
 
+// Usable reports whether the token would join one more machine at now.
+func (t TokenInfo) Usable(now time.Time) bool {
+	return !t.Expired(now) && (t.Uses == 0 || t.Used < t.Uses)
+}
+
 type storedToken struct {
 	TokenInfo
 	Hash string `json:"hash"`
+	// LimitedHash takes the place of Hash in a token with limits, so that a server that would ignore them refuses it.
+	LimitedHash string `json:"limitedHash,omitempty"`
+	// UsedBy identifies the machines that it has joined.
+	UsedBy []string `json:"usedBy,omitempty"`
 }
+
+func (t storedToken) hash() string { return cmp.Or(t.LimitedHash, t.Hash) }
 
 // TokenOrder asks for a token.
 type TokenOrder struct {
 	// TTL of zero means that it never expires.
 	TTL         time.Duration `json:"ttl"`
 	Description string        `json:"description,omitempty"`
+	// Uses and NodeName are as in TokenInfo.
+	Uses     int    `json:"uses,omitempty"`
+	NodeName string `json:"nodeName,omitempty"`
 }
+
+// Limited reports whether the token needs servers that count uses and check names.
+func (o TokenOrder) Limited() bool { return o.Uses != 0 || o.NodeName != "" }
 
 // NewToken is a token in the one moment that its secret is known.
 type NewToken struct {
@@ -81,16 +105,26 @@ func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error)
 	if len(order.Description) > MaxDescription {
 		return NewToken{}, fmt.Errorf("the description has %d bytes, and the limit is %d", len(order.Description), MaxDescription)
 	}
+	if order.Uses < 0 || order.Uses > maxUses {
+		return NewToken{}, fmt.Errorf("--uses is %d; give 1 to %d, or 0 for any number", order.Uses, maxUses)
+	}
+	if err := nodeinfo.ValidateName(order.NodeName); err != nil && order.NodeName != "" {
+		return NewToken{}, err
+	}
 	now := time.Now().UTC()
 	if err := t.makeRoom(ctx, now); err != nil {
 		return NewToken{}, err
 	}
-	info := TokenInfo{ID: token.NewPassword()[:idLength], Description: order.Description, Created: now}
+	info := TokenInfo{ID: token.NewPassword()[:idLength], Description: order.Description, Created: now, Uses: order.Uses, NodeName: order.NodeName}
 	if order.TTL > 0 {
 		info.Expires = now.Add(order.TTL)
 	}
 	password := info.ID + "." + token.NewPassword()
-	if err := t.stored.Swap(ctx, info.ID, 0, storedToken{info, wire.Hash(password)}); err != nil {
+	stored := storedToken{TokenInfo: info, Hash: wire.Hash(password)}
+	if order.Limited() {
+		stored.LimitedHash, stored.Hash = stored.Hash, wire.Hash(token.NewPassword())
+	}
+	if err := t.stored.Swap(ctx, info.ID, 0, stored); err != nil {
 		return NewToken{}, fmt.Errorf("store the token: %w", err)
 	}
 	return NewToken{info, token.Full(t.caPEM, token.AgentUser, password).Text()}, nil
@@ -102,7 +136,7 @@ func (t *Tokens) makeRoom(ctx context.Context, now time.Time) error {
 		return fmt.Errorf("read the tokens: %w", err)
 	}
 	for id, entry := range all {
-		stale := entry.Value.Expired(now.Add(-keepExpired)) || (len(all) >= MaxTokens && entry.Value.Expired(now))
+		stale := entry.Value.Expired(now.Add(-keepExpired)) || (len(all) >= MaxTokens && !entry.Value.Usable(now))
 		if stale && t.stored.Delete(ctx, id, entry.Revision) == nil {
 			delete(all, id)
 		}

@@ -1,4 +1,4 @@
-// Package revoke ends a node's membership when its Node is deleted.
+// Package revoke ends a node's membership when its Node is deleted, or on an operator's command.
 package revoke
 
 import (
@@ -69,7 +69,16 @@ func (v revoker) reconcile(ctx context.Context, r *controllers.Registry, name st
 }
 
 // EvictDropped ends a node's sessions when the record that they rest on is dropped or replaced.
-func EvictDropped(r *admit.Registry, agents *tunnel.Server) {
+func EvictDropped(r *admit.Registry, gate *admit.Gate, agents *tunnel.Server) {
+	revoked := admit.Revoked(r)
+	revoked.OnChange(func(name string) {
+		if entry := revoked.Cached(name); entry.Exists() && entry.Value.Epoch != admit.Records(r).Cached(name).Value.Epoch {
+			agents.Evict(name, "it was revoked")
+		}
+		for _, other := range admit.MustRenew(gate) {
+			agents.Evict(other, "it must renew its certificates")
+		}
+	})
 	ids := map[string]string{} // OnChange calls one at a time
 	r.OnChange(func(name string) {
 		was, now := ids[name], admit.Records(r).Cached(name).Value.ID
