@@ -10,7 +10,6 @@ import (
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/join/internal/revoke"
-	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -24,10 +23,19 @@ const (
 	RevokeNodePath  = "/v1/nodes/revoke"
 )
 
+// What ListNodesPath and RevokeNodePath answer.
+type (
+	NodeInfo   = revoke.NodeInfo
+	Revocation = revoke.Revocation
+)
+
 // Module is the server's side of joining.
 var Module = fx.Module("join",
 	fx.Provide(
 		NewRegistry, NewTokens, NewGate, NewService, adminRoutes, admit.NewLabeller, revoke.NewController,
+		func(r *Registry) *admit.Registry { return r.nodes },
+		func(t *Tokens) revoke.Tokens { return t.usable },
+		func(g *Gate) revoke.Unrevocable { return g.mustRenew },
 		func(g *Gate) tunnel.Authenticator { return g.Node },
 		func(s *Service) supervisor.Outs { return supervisor.Outs{Routes: s.Routes()} },
 	),
@@ -36,13 +44,13 @@ var Module = fx.Module("join",
 
 func loadRecords(lc fx.Lifecycle, r *Registry, t *Tokens) {
 	lc = startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady})
-	admit.Records(r).Attach(lc)
-	admit.Revoked(r).Attach(lc)
-	tokens.Attach(t, lc)
+	r.nodes.Records.Attach(lc)
+	r.nodes.Revoked.Attach(lc)
+	// The copy tells a right token from a guess without asking etcd.
+	t.stored.Attach(lc)
 }
 
-func adminRoutes(nodes revoke.Commands) admin.Outs {
-	t := nodes.Tokens
+func adminRoutes(nodes revoke.Commands, t *Tokens) admin.Outs {
 	nodes.Servers.Report(rollout.LimitedTokens, 0, nil)
 	return admin.Outs{Routes: []admin.Route{
 		admin.JSON(ListNodesPath, nodes.List),

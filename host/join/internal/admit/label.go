@@ -39,7 +39,7 @@ func (l labeller) Register(r *controllers.Registry) error {
 			queue.Add(node.Name)
 		}
 	}
-	l.registry.OnChange(queue.Add)
+	l.registry.Records.OnChange(queue.Add)
 	l.live.OnChange(func(*config.Config) { addAll() })
 	if err := r.Nodes(controllers.Handler[*corev1.Node]{Set: func(node *corev1.Node) { queue.Add(node.Name) }}); err != nil {
 		return err
@@ -51,7 +51,7 @@ func (l labeller) Register(r *controllers.Registry) error {
 
 func (l labeller) reconcile(ctx context.Context, r *controllers.Registry, name string) error {
 	node, err := r.NodeLister().Get(name)
-	if _, joined := l.registry.Description(name); !joined || apierrors.IsNotFound(err) {
+	if !l.registry.Records.Cached(name).Exists() || apierrors.IsNotFound(err) {
 		return nil
 	}
 	if err != nil {

@@ -1,9 +1,11 @@
+// Package admit holds the records of the nodes that have joined, and decides who may have a name.
 package admit
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/http"
 	"slices"
@@ -13,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/postern-project/postern/host/internal/denylist"
-	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
@@ -34,15 +36,15 @@ type Record struct {
 	NodeUID types.UID `json:"nodeUID,omitempty"`
 	// Epoch is that of the name's latest revocation when the record was made. A later one voids the record.
 	Epoch string `json:"epoch,omitempty"`
-	// JoinedWith is the tokens.Bearer.ID of its latest join by token. It and Joined are zero in an older server's record.
+	// JoinedWith is the Claim.TokenID of its latest join by token. It and Joined are zero in an older server's record.
 	JoinedWith string    `json:"joinedWith,omitempty"`
 	Joined     time.Time `json:"joined,omitzero"`
 }
 
 // Registry holds the nodes that have joined.
 type Registry struct {
-	records *mirror.Map[Record]
-	revoked *denylist.List
+	Records *mirror.Map[Record]
+	Revoked *denylist.List
 }
 
 // NewRegistry returns a Registry on the datastore's client.
@@ -50,30 +52,41 @@ func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
 	return &Registry{mirror.New[Record](client, "/postern/nodes/", log), denylist.New(client, log)}
 }
 
-// Records gives the rest of package join the records themselves.
-func Records(r *Registry) *mirror.Map[Record] { return r.records }
-
-// Revoked gives it the revocations.
-func Revoked(r *Registry) *denylist.List { return r.revoked }
-
-// Description returns what the node last said of itself, and whether it has joined.
-func (r *Registry) Description(name string) (nodeinfo.Description, bool) {
-	entry := r.records.Cached(name)
-	return entry.Value.Node, entry.Exists()
+// A Claim asks for a name.
+type Claim struct {
+	Node     nodeinfo.Description
+	Password string
+	// Server asks to be taken for a server's own node.
+	Server bool
+	// The rest is what the request has proved: a certificate's record, or else a token.
+	NodeID, TokenID string
+	ServerToken     bool
 }
 
-// IsServer reports whether the node is a server's own.
-func (r *Registry) IsServer(name string) bool { return r.records.Cached(name).Value.Server }
+// The TokenID of the two configured tokens.
+const (
+	ServerToken = "server token"
+	AgentToken  = "agent token"
+)
 
-// OnChange has f called after a node has joined, changed or been dropped. It must not block.
-func (r *Registry) OnChange(f func(name string)) { r.records.OnChange(f) }
+// Denied is a Claim that is refused, with an HTTP status.
+type Denied struct {
+	Status  int
+	Message string
+}
 
-// holds reports whether the node's record has that ID.
-func (r *Registry) holds(ctx context.Context, name, id string) (bool, error) {
+func (d *Denied) Error() string { return d.Message }
+
+func deny(status int, format string, args ...any) error {
+	return &Denied{status, fmt.Sprintf(format, args...)}
+}
+
+// Holds reports whether the node's record has that ID.
+func (r *Registry) Holds(ctx context.Context, name, id string) (bool, error) {
 	fits := func(entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry]) bool {
 		return entry.Value.ID == id && current(entry, revoked).Exists()
 	}
-	if fits(r.records.Cached(name), r.revoked.Cached(name)) {
+	if fits(r.Records.Cached(name), r.Revoked.Cached(name)) {
 		return true, nil
 	}
 	// The node may have joined a moment ago, here or through another server.
@@ -82,8 +95,8 @@ func (r *Registry) holds(ctx context.Context, name, id string) (bool, error) {
 }
 
 func (r *Registry) fetch(ctx context.Context, name string) (entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry], err error) {
-	if entry, err = r.records.Fetch(ctx, name); err == nil {
-		revoked, err = r.revoked.Fetch(ctx, name)
+	if entry, err = r.Records.Fetch(ctx, name); err == nil {
+		revoked, err = r.Revoked.Fetch(ctx, name)
 	}
 	return entry, revoked, err
 }
@@ -96,25 +109,25 @@ func current(entry mirror.Entry[Record], revoked mirror.Entry[denylist.Entry]) m
 	return entry
 }
 
-// admit stores the node's record, and returns it. It calls spend before a join by token that it will grant.
-func (r *Registry) admit(ctx context.Context, request wire.Request, by credential, spend func() error) (Record, error) {
-	name, password := request.Node.Name, wire.Hash(request.Password)
+// Admit stores the node's record, and returns it. It calls spend before a join by token that it will grant.
+func (r *Registry) Admit(ctx context.Context, request Claim, spend func() error) (Record, error) {
+	name, password := request.Node.Name, proof.Hash(request.Password)
 	for {
 		stored, revoked, err := r.fetch(ctx, name)
 		if err != nil {
 			return Record{}, err
 		}
-		for _, entry := range append(r.revoked.Values(), revoked.Value) {
+		for _, entry := range append(r.Revoked.Values(), revoked.Value) {
 			if slices.Contains(entry.PasswordHashes, password) {
-				return Record{}, wire.Refuse(http.StatusForbidden, "this machine was revoked as node %s; to use it again, delete its data directory and join with a valid token", entry.Name)
+				return Record{}, deny(http.StatusForbidden, "this machine was revoked as node %s; to use it again, delete its data directory and join with a valid token", entry.Name)
 			}
 		}
 		old := current(stored, revoked)
-		if !stored.Exists() && r.records.Len() >= MaxNodes {
-			return Record{}, wire.Refuse(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
+		if !stored.Exists() && r.Records.Len() >= MaxNodes {
+			return Record{}, deny(http.StatusForbidden, "the cluster is at its limit of %d nodes; delete the Nodes that are gone", MaxNodes)
 		}
-		next, err := nextRecord(old, request, by)
-		if err == nil && by.nodeID == "" {
+		next, err := nextRecord(old, request)
+		if err == nil && request.NodeID == "" {
 			err = spend()
 		}
 		if err != nil {
@@ -123,36 +136,36 @@ func (r *Registry) admit(ctx context.Context, request wire.Request, by credentia
 		if next.ID != old.Value.ID {
 			next.Epoch, next.Joined = revoked.Value.Epoch, time.Now().UTC()
 		}
-		next.JoinedWith = cmp.Or(by.tokenID, next.JoinedWith)
+		next.JoinedWith = cmp.Or(request.TokenID, next.JoinedWith)
 		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith && was.Node.Equal(next.Node) {
 			return next, nil
 		}
-		if err := r.records.Swap(ctx, name, stored.Revision, next); !errors.Is(err, mirror.ErrChanged) {
+		if err := r.Records.Swap(ctx, name, stored.Revision, next); !errors.Is(err, mirror.ErrChanged) {
 			return next, err
 		}
 	}
 }
 
 // nextRecord decides whether a request may have the name, and what its record becomes.
-func nextRecord(old mirror.Entry[Record], request wire.Request, by credential) (Record, error) {
+func nextRecord(old mirror.Entry[Record], request Claim) (Record, error) {
 	name, next := request.Node.Name, old.Value
-	asServer := request.Server && by.serverToken
+	asServer := request.Server && request.ServerToken
 	switch {
-	case by.nodeID != "":
-		if next.ID != by.nodeID {
-			return Record{}, wire.Refuse(http.StatusUnauthorized, "the certificate is not that of node %s, which must join by token", name)
+	case request.NodeID != "":
+		if next.ID != request.NodeID {
+			return Record{}, deny(http.StatusUnauthorized, "the certificate is not that of node %s, which must join by token", name)
 		}
 		asServer = request.Server && next.Server
-	case old.Exists() && token.Equal(wire.Hash(request.Password), next.PasswordHash):
+	case old.Exists() && token.Equal(proof.Hash(request.Password), next.PasswordHash):
 	// A server that was rebuilt from a snapshot has lost its password, and its token holds every key anyway.
 	case !old.Exists() || (asServer && next.Server):
-		next.ID, next.PasswordHash = token.NewPassword(), wire.Hash(request.Password)
+		next.ID, next.PasswordHash = token.NewPassword(), proof.Hash(request.Password)
 	default:
 		cure := "kubectl delete node"
 		if next.NodeUID == "" {
 			cure = "postern node revoke" // there is no Node to delete
 		}
-		return Record{}, wire.Refuse(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: %s %[1]s", name, cure)
+		return Record{}, deny(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: %s %[1]s", name, cure)
 	}
 	next.Node, next.Server = request.Node, asServer
 	return next, nil

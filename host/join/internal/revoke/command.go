@@ -19,7 +19,6 @@ import (
 	"github.com/postern-project/postern/host/internal/denylist"
 	"github.com/postern-project/postern/host/internal/rollout"
 	"github.com/postern-project/postern/host/join/internal/admit"
-	"github.com/postern-project/postern/host/join/internal/tokens"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
@@ -33,13 +32,16 @@ const (
 	maxSecrets = 2000
 )
 
+// Tokens reports whether the expiring token of that ID may join one more machine.
+type Tokens func(ctx context.Context, id string) bool
+
 // Commands serves postern node ls and revoke.
 type Commands struct {
 	fx.In
 
 	Config   *config.Config
 	Registry *admit.Registry
-	Tokens   *tokens.Tokens
+	Tokens   Tokens
 	Servers  *rollout.Servers
 	Agents   *tunnel.Server
 	Client   kubernetes.Interface
@@ -83,12 +85,12 @@ func (c Commands) Revoke(ctx context.Context, name string) (Revocation, error) {
 
 // deny stores the revocation, which is the one write that counts.
 func (c Commands) deny(ctx context.Context, name string) (none mirror.Entry[denylist.Entry], err error) {
-	list := admit.Revoked(c.Registry)
+	list := c.Registry.Revoked
 	all, _, err := list.FetchAll(ctx)
 	if err != nil {
 		return none, err
 	}
-	record, err := admit.Records(c.Registry).Fetch(ctx, name)
+	record, err := c.Registry.Records.Fetch(ctx, name)
 	if err != nil {
 		return none, err
 	}
@@ -131,7 +133,7 @@ func with[S ~string](set []S, more ...S) []S {
 func (c Commands) makeRoom(ctx context.Context, all map[string]mirror.Entry[denylist.Entry], added denylist.Entry) error {
 	keep, kept := max(c.Config.CertificateLifetime, pki.DefaultLifetime)+24*time.Hour, []denylist.Entry{added}
 	for name, entry := range all {
-		if name != added.Name && (time.Since(entry.Value.Time) < keep || admit.Revoked(c.Registry).Delete(ctx, name, entry.Revision) != nil) {
+		if name != added.Name && (time.Since(entry.Value.Time) < keep || c.Registry.Revoked.Delete(ctx, name, entry.Revision) != nil) {
 			kept = append(kept, entry.Value)
 		}
 	}
@@ -142,7 +144,7 @@ func (c Commands) makeRoom(ctx context.Context, all map[string]mirror.Entry[deny
 }
 
 func (c Commands) dropRecord(ctx context.Context, revoked denylist.Entry) error {
-	records := admit.Records(c.Registry)
+	records := c.Registry.Records
 	record, err := records.Fetch(ctx, revoked.Name)
 	if err != nil || !record.Exists() || record.Value.Epoch == revoked.Epoch {
 		return err
@@ -178,9 +180,5 @@ func (c Commands) deleteObjects(ctx context.Context, revoked denylist.Entry) err
 }
 
 func (c Commands) tokenValid(ctx context.Context, id string) bool {
-	if id == "" || id == tokens.ServerToken || id == tokens.AgentToken {
-		return true
-	}
-	all, err := c.Tokens.List(ctx)
-	return err != nil || slices.ContainsFunc(all, func(t tokens.TokenInfo) bool { return t.ID == id && t.Usable(time.Now()) })
+	return id == "" || id == admit.ServerToken || id == admit.AgentToken || c.Tokens(ctx, id)
 }

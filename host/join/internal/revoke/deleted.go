@@ -25,7 +25,7 @@ type revoker struct {
 
 // NewController returns the revoker.
 func NewController(r *admit.Registry, log *slog.Logger) controllers.Out {
-	return controllers.Out{Controller: revoker{admit.Records(r), log}}
+	return controllers.Out{Controller: revoker{r.Records, log}}
 }
 
 func (revoker) Name() string { return "node-revoker" }
@@ -68,20 +68,23 @@ func (v revoker) reconcile(ctx context.Context, r *controllers.Registry, name st
 	return nil
 }
 
+// Unrevocable lists the nodes whose certificates are from an older server, and do not all name the node.
+type Unrevocable func() []string
+
 // EvictDropped ends a node's sessions when the record that they rest on is dropped or replaced.
-func EvictDropped(r *admit.Registry, gate *admit.Gate, agents *tunnel.Server) {
-	revoked := admit.Revoked(r)
+func EvictDropped(r *admit.Registry, unrevocable Unrevocable, agents *tunnel.Server) {
+	revoked := r.Revoked
 	revoked.OnChange(func(name string) {
-		if entry := revoked.Cached(name); entry.Exists() && entry.Value.Epoch != admit.Records(r).Cached(name).Value.Epoch {
+		if entry := revoked.Cached(name); entry.Exists() && entry.Value.Epoch != r.Records.Cached(name).Value.Epoch {
 			agents.Evict(name, "it was revoked")
 		}
-		for _, other := range admit.MustRenew(gate) {
+		for _, other := range unrevocable() {
 			agents.Evict(other, "it must renew its certificates")
 		}
 	})
 	ids := map[string]string{} // OnChange calls one at a time
-	r.OnChange(func(name string) {
-		was, now := ids[name], admit.Records(r).Cached(name).Value.ID
+	r.Records.OnChange(func(name string) {
+		was, now := ids[name], r.Records.Cached(name).Value.ID
 		if ids[name] = now; now == "" {
 			delete(ids, name)
 		}

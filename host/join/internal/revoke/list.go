@@ -6,8 +6,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/postern-project/postern/host/join/internal/admit"
 )
 
 // NodeState says how a node is, as the server that was asked sees it.
@@ -38,11 +36,11 @@ type NodeInfo struct {
 // List returns the nodes by name. It needs no quorum.
 func (c Commands) List(context.Context, struct{}) ([]NodeInfo, error) {
 	nodes := map[string]NodeInfo{}
-	revoked := admit.Revoked(c.Registry)
+	revoked := c.Registry.Revoked
 	for _, entry := range revoked.Values() {
 		nodes[entry.Name] = NodeInfo{Name: entry.Name, State: Revoked, JoinedWith: entry.JoinedWith, Since: entry.Time}
 	}
-	for _, record := range admit.Records(c.Registry).Values() {
+	for _, record := range c.Registry.Records.Values() {
 		name := record.Node.Name
 		if entry := revoked.Cached(name); entry.Exists() && entry.Value.Epoch != record.Epoch {
 			continue

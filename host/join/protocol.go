@@ -1,11 +1,14 @@
-// Package wire is what nodes and servers say to each other about joining.
-package wire
+// Package join admits nodes to a cluster, and says who a request comes from.
+//
+// A node first learns the server's certificate authority, which its token
+// vouches for. It then trades the token for certificates, and from there on
+// needs only those, until its Node is deleted or it is revoked.
+//
+// The protocol, the client and the tokens each have their files here, since their types are
+// released under this name. Who may have a node's name is in internal/admit, and how it is lost in internal/revoke.
+package join
 
 import (
-	"crypto/hmac"
-	"crypto/sha256"
-	"crypto/tls"
-	"encoding/hex"
 	"net/netip"
 	"strings"
 
@@ -25,10 +28,9 @@ const (
 const ServerName = "supervisor.postern.invalid"
 
 const (
-	// ProofHeader carries a Proof.
-	ProofHeader = "Postern-Proof"
-	// MaxBody bounds a request and its answer, in bytes.
-	MaxBody = 256 << 10
+	proofHeader = "Postern-Proof"
+	// maxBody bounds a request and its answer, in bytes.
+	maxBody = 256 << 10
 )
 
 // Purpose names one of a node's certificates.
@@ -108,26 +110,4 @@ func TunnelServers(servers []Server) []tunnel.ServerInfo {
 type Servers interface {
 	Self() Server
 	Live() []Server
-}
-
-// Hash is how a password is stored and compared. Stored passwords are random,
-// so a slow hash would add nothing.
-func Hash(password string) string {
-	sum := sha256.Sum256([]byte(password))
-	return hex.EncodeToString(sum[:])
-}
-
-// Proof shows that one side of a TLS connection knows a password, without giving
-// it away. It is worth nothing on another connection, so it cannot be relayed.
-func Proof(passwordHash, side string, binding, content []byte) string {
-	mac := hmac.New(sha256.New, []byte(passwordHash))
-	mac.Write([]byte(side))
-	mac.Write(binding)
-	mac.Write(content)
-	return hex.EncodeToString(mac.Sum(nil))
-}
-
-// Binding returns what ties a Proof to its connection.
-func Binding(state *tls.ConnectionState) ([]byte, error) {
-	return state.ExportKeyingMaterial("EXPORTER-postern-join", nil, 32)
 }

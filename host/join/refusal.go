@@ -1,4 +1,4 @@
-package wire
+package join
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -26,8 +27,7 @@ func (r *Refusal) final() bool {
 	return r.Status < http.StatusInternalServerError && r.Status != http.StatusTooManyRequests
 }
 
-// Refuse returns a *Refusal.
-func Refuse(status int, format string, args ...any) error {
+func refuse(status int, format string, args ...any) error {
 	return &Refusal{Status: status, Message: fmt.Sprintf(format, args...)}
 }
 
@@ -37,11 +37,14 @@ func Final(err error) bool {
 	return errors.As(err, &refusal) && refusal.final()
 }
 
-// AsRefusal takes any other error for a fault of the datastore, which may pass.
-func AsRefusal(err error) *Refusal {
+// asRefusal takes any other error for a fault of the datastore, which may pass.
+func asRefusal(err error) *Refusal {
 	var refusal *Refusal
 	if errors.As(err, &refusal) {
 		return refusal
+	}
+	if denied, ok := errors.AsType[*admit.Denied](err); ok {
+		return (*Refusal)(denied)
 	}
 	return &Refusal{http.StatusServiceUnavailable, "the server cannot reach its datastore: " + err.Error()}
 }

@@ -1,4 +1,4 @@
-package tokens
+package join
 
 import (
 	"context"
@@ -10,34 +10,21 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/join/internal/admit"
+	"github.com/postern-project/postern/host/join/internal/guesses"
+	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
 
-var errWrongToken = wire.Refuse(http.StatusUnauthorized, "the token is wrong; copy it from server/agent-token (to join a server: server/token) in a server's data directory")
-
-// The IDs of the two configured tokens.
-const (
-	ServerToken = "server token"
-	AgentToken  = "agent token"
-)
-
-// A Bearer has proved a token.
-type Bearer struct {
-	// Server is set for the server token.
-	Server bool
-	// ID is ServerToken, AgentToken, or that of an expiring token.
-	ID           string
-	passwordHash string
-}
+var errWrongToken = refuse(http.StatusUnauthorized, "the token is wrong; copy it from server/agent-token (to join a server: server/token) in a server's data directory")
 
 // TokenGate checks join tokens, and slows down those who guess.
 type TokenGate struct {
 	secrets token.Secrets
 	tokens  *Tokens // nil on a server with no datastore
 	log     *slog.Logger
-	guesses guesses
+	guesses guesses.Limiter
 	// Strangers must not be able to flood the log.
 	complaints *rate.Limiter
 }
@@ -49,13 +36,13 @@ func NewTokenGate(secrets token.Secrets, tokens *Tokens, log *slog.Logger) *Toke
 
 // Check returns nil if the request's basic auth holds a token that joins agents.
 func (g *TokenGate) Check(r *http.Request) error {
-	_, err := Identify(g, r)
+	_, err := g.token(r)
 	return err
 }
 
 // CARoute is where Learn fetches ca.
 func (g *TokenGate) CARoute(ca []byte) supervisor.Route {
-	return supervisor.Route{Pattern: "GET " + wire.CAPath, Handler: Handle(g, func(w http.ResponseWriter, r *http.Request) error {
+	return supervisor.Route{Pattern: "GET " + CAPath, Handler: g.handle(func(w http.ResponseWriter, r *http.Request) error {
 		return g.serveCA(w, r, ca)
 	})}
 }
@@ -63,34 +50,34 @@ func (g *TokenGate) CARoute(ca []byte) supervisor.Route {
 // serveCA gives anyone the public CA certificate, and vouches for it to those who
 // prove a token first. Vouching to strangers would let them guess tokens offline.
 func (g *TokenGate) serveCA(w http.ResponseWriter, r *http.Request, ca []byte) error {
-	if given := r.Header.Get(wire.ProofHeader); given != "" {
-		binding, err := wire.Binding(r.TLS)
+	if given := r.Header.Get(proofHeader); given != "" {
+		binding, err := proof.Binding(r.TLS)
 		if err != nil {
-			return wire.Refuse(http.StatusBadRequest, "a short token needs TLS 1.3: %v", err)
+			return refuse(http.StatusBadRequest, "a short token needs TLS 1.3: %v", err)
 		}
-		by, err := g.match(r, func(known string) bool { return token.Equal(given, wire.Proof(known, "node", binding, nil)) })
+		by, err := g.match(r, func(known string) bool { return token.Equal(given, proof.Of(known, "node", binding, nil)) })
 		if err != nil {
 			return err
 		}
-		w.Header().Set(wire.ProofHeader, wire.Proof(by.passwordHash, "server", binding, ca))
+		w.Header().Set(proofHeader, proof.Of(by.passwordHash, "server", binding, ca))
 	}
 	w.Header().Set("Content-Type", "application/x-pem-file")
 	_, _ = w.Write(ca)
 	return nil
 }
 
-// Identify checks the token in the request's basic auth.
-func Identify(g *TokenGate, r *http.Request) (Bearer, error) {
+// token checks the token in the request's basic auth.
+func (g *TokenGate) token(r *http.Request) (credential, error) {
 	_, password, _ := r.BasicAuth()
 	if password == "" {
-		return Bearer{}, wire.Refuse(http.StatusUnauthorized, "the request has no token; set token or token-file")
+		return credential{}, refuse(http.StatusUnauthorized, "the request has no token; set token or token-file")
 	}
-	given := wire.Hash(password)
+	given := proof.Hash(password)
 	return g.match(r, func(known string) bool { return token.Equal(given, known) })
 }
 
 // match finds the token whose hash fits.
-func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) (Bearer, error) {
+func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) (credential, error) {
 	// A strong token passes the limit on guesses: many nodes may share an address, and a few wrong ones would shut the rest out.
 	if by, ok := g.secret(fits, token.StrongPassword); ok {
 		return by, nil
@@ -98,9 +85,9 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 	if g.tokens != nil && slices.ContainsFunc(g.tokens.stored.Values(), func(t storedToken) bool { return fits(t.hash()) }) {
 		return g.stored(r.Context(), fits)
 	}
-	settle, allowed := g.guesses.begin(r.Context(), r.RemoteAddr)
+	settle, allowed := g.guesses.Begin(r.Context(), r.RemoteAddr)
 	if !allowed {
-		return Bearer{}, wire.Refuse(http.StatusTooManyRequests, "too many wrong tokens came from this address; try again in a few seconds")
+		return credential{}, refuse(http.StatusTooManyRequests, "too many wrong tokens came from this address; try again in a few seconds")
 	}
 	by, ok := g.secret(fits, 1)
 	// What etcd answers below does not count: a guess is only worth something against a weak secret.
@@ -111,47 +98,47 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 }
 
 // secret tries those of the two configured tokens that have at least minLength bytes.
-func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (Bearer, bool) {
+func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (credential, bool) {
 	for _, password := range []string{g.secrets.Server, g.secrets.Agent} {
-		if known := wire.Hash(password); len(password) >= minLength && fits(known) {
+		if known := proof.Hash(password); len(password) >= minLength && fits(known) {
 			if password == g.secrets.Server {
-				return Bearer{Server: true, ID: ServerToken, passwordHash: known}, true
+				return credential{serverToken: true, tokenID: admit.ServerToken, passwordHash: known}, true
 			}
-			return Bearer{ID: AgentToken, passwordHash: known}, true
+			return credential{tokenID: admit.AgentToken, passwordHash: known}, true
 		}
 	}
-	return Bearer{}, false
+	return credential{}, false
 }
 
 // stored asks etcd itself, since the copy may lag behind a token's creation or deletion.
-func (g *TokenGate) stored(ctx context.Context, fits func(passwordHash string) bool) (Bearer, error) {
+func (g *TokenGate) stored(ctx context.Context, fits func(passwordHash string) bool) (credential, error) {
 	if g.tokens == nil {
-		return Bearer{}, errWrongToken
+		return credential{}, errWrongToken
 	}
 	stored, _, err := g.tokens.stored.FetchAll(ctx)
 	if err != nil {
-		return Bearer{}, err
+		return credential{}, err
 	}
 	for _, entry := range stored {
 		switch t := entry.Value; {
 		case !fits(t.hash()):
 		case t.Expired(time.Now()):
-			return Bearer{}, wire.Refuse(http.StatusUnauthorized, "the token expired at %s; make a new one on a server with: postern token create", t.Expires.Format(time.RFC3339))
+			return credential{}, refuse(http.StatusUnauthorized, "the token expired at %s; make a new one on a server with: postern token create", t.Expires.Format(time.RFC3339))
 		default:
-			return Bearer{ID: t.ID, passwordHash: t.hash()}, nil
+			return credential{tokenID: t.ID, passwordHash: t.hash()}, nil
 		}
 	}
-	return Bearer{}, errWrongToken
+	return credential{}, errWrongToken
 }
 
-// Handle answers a handler's error with its status and its message.
-func Handle(g *TokenGate, serve func(http.ResponseWriter, *http.Request) error) http.Handler {
+// handle answers a handler's error with its status and its message.
+func (g *TokenGate) handle(serve func(http.ResponseWriter, *http.Request) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		err := serve(w, r)
 		if err == nil {
 			return
 		}
-		refusal := wire.AsRefusal(err)
+		refusal := asRefusal(err)
 		if g.complaints.Allow() {
 			g.log.Warn(fmt.Sprintf("Refused a request to %s", r.Pattern), "from", r.RemoteAddr, "cause", refusal.Message)
 		}

@@ -1,5 +1,4 @@
-// Package client is a node's side of joining.
-package client
+package join
 
 import (
 	"bufio"
@@ -18,7 +17,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/internal/clockskew"
-	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
@@ -60,7 +59,7 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 		// The check is below: it is for ServerName, while SNI keeps the host that a load balancer may route on.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
-			cert, options := state.PeerCertificates[0], x509.VerifyOptions{Roots: roots, DNSName: wire.ServerName}
+			cert, options := state.PeerCertificates[0], x509.VerifyOptions{Roots: roots, DNSName: ServerName}
 			if _, err := cert.Verify(options); err != nil {
 				return cmp.Or(clockskew.Explain(cert, options, time.Now()), fmt.Errorf("%w: %w", ErrUntrusted, err))
 			}
@@ -73,8 +72,8 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 	return config
 }
 
-// New returns a Client that proves itself with a node's certificate.
-func New(address string, ca []byte, certificate *tls.Certificate) *Client {
+// NewClient returns a Client that proves itself with a node's certificate.
+func NewClient(address string, ca []byte, certificate *tls.Certificate) *Client {
 	transport := supervisor.Transport(TLSConfig(ca, certificate))
 	// Calls are rare, and an idle connection for each node would cost the server memory.
 	transport.DisableKeepAlives = true
@@ -93,7 +92,7 @@ func Learn(ctx context.Context, serverURL string, t token.Token) (*Client, error
 	if err != nil {
 		return nil, fmt.Errorf("join %s: %w", address, err)
 	}
-	client := New(address, ca, nil)
+	client := NewClient(address, ca, nil)
 	client.password = t.Password
 	return client, nil
 }
@@ -109,41 +108,41 @@ func fetchCA(ctx context.Context, address string, t token.Token) ([]byte, error)
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	state := conn.ConnectionState()
-	binding, err := wire.Binding(&state)
+	binding, err := proof.Binding(&state)
 	if err != nil {
 		return nil, err
 	}
 	header := http.Header{}
 	if t.CAHash == "" {
-		header.Set(wire.ProofHeader, wire.Proof(wire.Hash(t.Password), "node", binding, nil))
+		header.Set(proofHeader, proof.Of(proof.Hash(t.Password), "node", binding, nil))
 	}
 	ca, vouched, err := requestCA(conn, address, header)
 	switch {
 	case err != nil:
 		return nil, err
 	case t.CAHash != "" && token.HashCA(ca) != t.CAHash:
-		return nil, wire.Refuse(http.StatusForbidden, "the server's CA hash is %s, but the token pins %s; the token is for another cluster, or something else answers at this address", token.HashCA(ca), t.CAHash)
-	case t.CAHash == "" && !token.Equal(vouched, wire.Proof(wire.Hash(t.Password), "server", binding, ca)):
-		return nil, wire.Refuse(http.StatusForbidden, "what answers at this address does not know the token; check server, and that no proxy on the way opens TLS")
+		return nil, refuse(http.StatusForbidden, "the server's CA hash is %s, but the token pins %s; the token is for another cluster, or something else answers at this address", token.HashCA(ca), t.CAHash)
+	case t.CAHash == "" && !token.Equal(vouched, proof.Of(proof.Hash(t.Password), "server", binding, ca)):
+		return nil, refuse(http.StatusForbidden, "what answers at this address does not know the token; check server, and that no proxy on the way opens TLS")
 	}
 	return ca, nil
 }
 
 func requestCA(conn net.Conn, address string, header http.Header) (ca []byte, vouched string, err error) {
-	request := &http.Request{Method: http.MethodGet, URL: &url.URL{Host: address, Path: wire.CAPath}, Header: header, Close: true}
+	request := &http.Request{Method: http.MethodGet, URL: &url.URL{Host: address, Path: CAPath}, Header: header, Close: true}
 	if err := request.Write(conn); err != nil {
 		return nil, "", err
 	}
-	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, wire.MaxBody)), request)
+	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxBody)), request)
 	if err != nil {
 		return nil, "", err
 	}
 	defer response.Body.Close()
-	if err := wire.Check(response); err != nil {
+	if err := Check(response); err != nil {
 		return nil, "", err
 	}
 	ca, err = io.ReadAll(response.Body)
-	return ca, response.Header.Get(wire.ProofHeader), err
+	return ca, response.Header.Get(proofHeader), err
 }
 
 // Do sends a request. An answer other than 2xx comes back as a *Refusal.
@@ -159,31 +158,31 @@ func (c *Client) Do(ctx context.Context, method, path string, body io.Reader) (*
 	if err != nil {
 		return nil, err
 	}
-	if err := wire.Check(response); err != nil {
+	if err := Check(response); err != nil {
 		return nil, err
 	}
 	return response, nil
 }
 
 // Join asks for the node's certificates.
-func (c *Client) Join(ctx context.Context, request wire.Request) (wire.Grant, error) {
+func (c *Client) Join(ctx context.Context, request Request) (Grant, error) {
 	body, err := json.Marshal(request)
 	if err != nil {
-		return wire.Grant{}, err
+		return Grant{}, err
 	}
-	grant, err := call[wire.Grant](ctx, c, http.MethodPost, wire.JoinPath, body)
+	grant, err := call[Grant](ctx, c, http.MethodPost, JoinPath, body)
 	if err != nil {
-		return wire.Grant{}, fmt.Errorf("join %s: %w", c.Address, err)
+		return Grant{}, fmt.Errorf("join %s: %w", c.Address, err)
 	}
 	return grant, nil
 }
 
 // Servers lists the live servers.
-func (c *Client) Servers(ctx context.Context) ([]wire.Server, error) {
-	return call[[]wire.Server](ctx, c, http.MethodGet, wire.ServersPath, nil)
+func (c *Client) Servers(ctx context.Context) ([]Server, error) {
+	return call[[]Server](ctx, c, http.MethodGet, ServersPath, nil)
 }
 
-func call[T wire.Grant | []wire.Server](ctx context.Context, c *Client, method, path string, body []byte) (answer T, err error) {
+func call[T Grant | []Server](ctx context.Context, c *Client, method, path string, body []byte) (answer T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	response, err := c.Do(ctx, method, path, bytes.NewReader(body))
@@ -191,6 +190,6 @@ func call[T wire.Grant | []wire.Server](ctx context.Context, c *Client, method, 
 		return answer, err
 	}
 	defer response.Body.Close()
-	err = json.NewDecoder(io.LimitReader(response.Body, wire.MaxBody)).Decode(&answer)
+	err = json.NewDecoder(io.LimitReader(response.Body, maxBody)).Decode(&answer)
 	return answer, err
 }

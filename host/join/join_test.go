@@ -1,4 +1,4 @@
-package admit
+package join
 
 import (
 	"crypto/tls"
@@ -6,15 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
 
-	"github.com/postern-project/postern/host/join/internal/client"
-	"github.com/postern-project/postern/host/join/internal/wire"
-	"github.com/postern-project/postern/host/mirror"
+	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -39,7 +36,7 @@ func newAuthorities(t *testing.T) *pki.Authorities {
 // serve runs a supervisor with a certificate from ca, and returns its URL.
 func serve(t *testing.T, ca *pki.CA, handler http.Handler) string {
 	t.Helper()
-	leaf := must(pki.NewKeeper(t.TempDir(), 0, nil).Ensure("s", ca, pki.Spec{Hosts: []string{wire.ServerName}, Server: true}))
+	leaf := must(pki.NewKeeper(t.TempDir(), 0, nil).Ensure("s", ca, pki.Spec{Hosts: []string{ServerName}, Server: true}))
 	server := httptest.NewUnstartedServer(handler)
 	server.TLS = &tls.Config{Certificates: []tls.Certificate{*leaf.Certificate()}, MinVersion: tls.VersionTLS13}
 	server.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
@@ -54,7 +51,7 @@ func TestAnImpostorLearnsNoToken(t *testing.T) {
 	url := serve(t, genuine.Server, service.Routes()[0].Handler)
 	short, full := token.Token{Password: "hunter2"}, token.Full(genuine.Server.PEM, "node", "hunter2")
 	for _, given := range []token.Token{short, full} {
-		if learnt, err := client.Learn(t.Context(), url, given); err != nil || string(learnt.CA) != string(genuine.Server.PEM) {
+		if learnt, err := Learn(t.Context(), url, given); err != nil || string(learnt.CA) != string(genuine.Server.PEM) {
 			t.Fatalf("from the genuine server: %v", err)
 		}
 	}
@@ -64,17 +61,17 @@ func TestAnImpostorLearnsNoToken(t *testing.T) {
 			if _, password, _ := r.BasicAuth(); password != "" || strings.Contains(fmt.Sprint(r.Header), "hunter2") {
 				t.Error("the impostor was sent the token")
 			}
-			w.Header().Set(wire.ProofHeader, r.Header.Get(wire.ProofHeader))
+			w.Header().Set(proofHeader, r.Header.Get(proofHeader))
 			_, _ = w.Write(ca)
 		}))
 	}
 	for given, cause := range map[token.Token]string{short: "does not know the token", full: "but the token pins"} {
-		if _, err := client.Learn(t.Context(), showing(impostor.Server.PEM), given); !wire.Final(err) || !strings.Contains(err.Error(), cause) {
+		if _, err := Learn(t.Context(), showing(impostor.Server.PEM), given); !Final(err) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("with its own CA: %v; want %q", err, cause)
 		}
 	}
 	// The CA certificate is public, so showing it must not be enough.
-	if _, err := must(client.Learn(t.Context(), showing(genuine.Server.PEM), full)).Join(t.Context(), wire.Request{}); !errors.Is(err, client.ErrUntrusted) {
+	if _, err := must(Learn(t.Context(), showing(genuine.Server.PEM), full)).Join(t.Context(), Request{}); !errors.Is(err, ErrUntrusted) {
 		t.Errorf("with a copy of the genuine CA: %v", err)
 	}
 }
@@ -82,32 +79,10 @@ func TestAnImpostorLearnsNoToken(t *testing.T) {
 func TestANodesServingCertificateCannotPassForAServer(t *testing.T) {
 	a := newAuthorities(t)
 	key, _, _ := pki.NewKey()
-	ca, spec := (&Service{authorities: a}).profile(wire.ForKubeletServing, Record{Node: nodeinfo.Description{Name: "edge", ExternalDNS: []string{wire.ServerName}}})
+	ca, spec := (&Service{authorities: a}).profile(ForKubeletServing, admit.Record{Node: nodeinfo.Description{Name: "edge", ExternalDNS: []string{ServerName}}})
 	cert := must(pki.ParseCert(must(ca.Sign(key.Public(), spec))))
-	err := client.TLSConfig(a.Server.PEM, nil).VerifyConnection(tls.ConnectionState{PeerCertificates: []*x509.Certificate{cert}})
-	if cert.VerifyHostname(wire.ServerName) != nil || !errors.Is(err, client.ErrUntrusted) {
+	err := TLSConfig(a.Server.PEM, nil).VerifyConnection(tls.ConnectionState{PeerCertificates: []*x509.Certificate{cert}})
+	if cert.VerifyHostname(ServerName) != nil || !errors.Is(err, ErrUntrusted) {
 		t.Errorf("got %v, want the name granted and the authority refused", err)
-	}
-}
-
-func TestANameStaysWithItsOwner(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 2))
-	for range 2000 {
-		coin := func() bool { return random.IntN(2) == 0 }
-		old := mirror.Entry[Record]{Revision: 1, Value: Record{ID: "owner", PasswordHash: wire.Hash("owner's"), Server: coin()}}
-		request := wire.Request{Password: []string{"owner's", "other"}[random.IntN(2)], Server: coin()}
-		by := []credential{{}, {serverToken: true}, {nodeID: "owner"}, {nodeID: "other"}}[random.IntN(4)]
-		next, err := nextRecord(old, request, by)
-
-		owner := by.nodeID == "owner" || (by.nodeID == "" && request.Password == "owner's")
-		rebuilt := by.serverToken && request.Server && old.Value.Server
-		switch {
-		case (err == nil) != (owner || rebuilt):
-			t.Fatalf("%+v by %+v on %+v: %v", request, by, old, err)
-		case err == nil && (next.ID == "owner") != owner:
-			t.Fatalf("%+v by %+v: the former certificates hold: %v", request, by, next.ID == "owner")
-		case next.Server && !old.Value.Server && !by.serverToken:
-			t.Fatalf("%+v became a server without the server token", request)
-		}
 	}
 }

@@ -1,5 +1,4 @@
-// Package tokens stores expiring join tokens, and checks every kind.
-package tokens
+package join
 
 import (
 	"cmp"
@@ -12,9 +11,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/fx"
 
-	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
@@ -94,9 +92,6 @@ func NewTokens(client *clientv3.Client, authorities *pki.Authorities, log *slog.
 	return &Tokens{mirror.New[storedToken](client, "/postern/tokens/", log), authorities.Server.PEM}
 }
 
-// Attach keeps a copy of the tokens, by which a right one is told from a guess without asking etcd.
-func Attach(t *Tokens, lc fx.Lifecycle) { t.stored.Attach(lc) }
-
 // Create stores a token's hash, and returns its full form.
 func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error) {
 	if order.TTL < 0 {
@@ -120,9 +115,9 @@ func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error)
 		info.Expires = now.Add(order.TTL)
 	}
 	password := info.ID + "." + token.NewPassword()
-	stored := storedToken{TokenInfo: info, Hash: wire.Hash(password)}
+	stored := storedToken{TokenInfo: info, Hash: proof.Hash(password)}
 	if order.Limited() {
-		stored.LimitedHash, stored.Hash = stored.Hash, wire.Hash(token.NewPassword())
+		stored.LimitedHash, stored.Hash = stored.Hash, proof.Hash(token.NewPassword())
 	}
 	if err := t.stored.Swap(ctx, info.ID, 0, stored); err != nil {
 		return NewToken{}, fmt.Errorf("store the token: %w", err)

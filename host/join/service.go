@@ -1,5 +1,4 @@
-// Package admit gives nodes their names and certificates, and says which node a request comes from.
-package admit
+package join
 
 import (
 	"crypto"
@@ -11,8 +10,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/internal/denylist"
-	"github.com/postern-project/postern/host/join/internal/tokens"
-	"github.com/postern-project/postern/host/join/internal/wire"
+	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
@@ -25,29 +23,37 @@ const minPassword = 16
 type Service struct {
 	gate        *Gate
 	authorities *pki.Authorities
-	servers     wire.Servers
-	cluster     wire.Cluster
+	servers     Servers
+	cluster     Cluster
 	lifetime    time.Duration
 	log         *slog.Logger
 }
 
 // NewService returns a Service for the cluster that cfg describes.
-func NewService(cfg *config.Config, gate *Gate, authorities *pki.Authorities, servers wire.Servers, log *slog.Logger) *Service {
+func NewService(cfg *config.Config, gate *Gate, authorities *pki.Authorities, servers Servers, log *slog.Logger) *Service {
 	return &Service{
 		gate: gate, authorities: authorities, servers: servers, lifetime: cfg.CertificateLifetime, log: log,
-		cluster: wire.Cluster{
+		cluster: Cluster{
 			ClusterCIDR: cfg.ClusterCIDR, ServiceCIDR: cfg.ServiceCIDR, ClusterDNS: cfg.ClusterDNS,
 			ClusterDomain: cfg.ClusterDomain, FlannelBackend: cfg.FlannelBackend,
 		},
 	}
 }
 
+// Deprecated: use Service.
+type Desk = Service
+
+// Deprecated: use NewService.
+func NewDesk(cfg *config.Config, gate *Gate, authorities *pki.Authorities, servers Servers, log *slog.Logger) *Service {
+	return NewService(cfg, gate, authorities, servers, log)
+}
+
 // Routes returns the supervisor's routes.
 func (s *Service) Routes() []supervisor.Route {
 	return []supervisor.Route{
 		s.gate.CARoute(s.authorities.Server.PEM),
-		{Pattern: "POST " + wire.JoinPath, Handler: tokens.Handle(s.gate.TokenGate, s.serveJoin)},
-		{Pattern: "GET " + wire.ServersPath, Handler: tokens.Handle(s.gate.TokenGate, s.serveServers)},
+		{Pattern: "POST " + JoinPath, Handler: s.gate.handle(s.serveJoin)},
+		{Pattern: "GET " + ServersPath, Handler: s.gate.handle(s.serveServers)},
 	}
 }
 
@@ -60,29 +66,31 @@ func (s *Service) serveServers(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
-	by, bearer, err := s.credential(r)
+	by, err := s.credential(r)
 	if err != nil {
 		return err
 	}
-	var request wire.Request
-	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, wire.MaxBody)).Decode(&request); err != nil {
-		return wire.Refuse(http.StatusBadRequest, "the join request cannot be read: %v", err)
+	var request Request
+	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxBody)).Decode(&request); err != nil {
+		return refuse(http.StatusBadRequest, "the join request cannot be read: %v", err)
 	}
 	if err := request.Node.Validate(); err != nil {
-		return wire.Refuse(http.StatusBadRequest, "%v", err)
+		return refuse(http.StatusBadRequest, "%v", err)
 	}
 	if len(request.Password) < minPassword {
-		return wire.Refuse(http.StatusBadRequest, "the node password has fewer than %d bytes; delete agent/node-password to have a new one made", minPassword)
+		return refuse(http.StatusBadRequest, "the node password has fewer than %d bytes; delete agent/node-password to have a new one made", minPassword)
 	}
-	keys := map[wire.Purpose]crypto.PublicKey{}
+	keys := map[Purpose]crypto.PublicKey{}
 	for purpose, der := range request.Keys {
 		if keys[purpose], err = x509.ParsePKIXPublicKey(der); err != nil {
-			return wire.Refuse(http.StatusBadRequest, "the %.40q key cannot be read: %v", purpose, err)
+			return refuse(http.StatusBadRequest, "the %.40q key cannot be read: %v", purpose, err)
 		}
 	}
-	record, err := s.gate.registry.admit(r.Context(), request, by, func() error {
-		return tokens.Spend(r.Context(), s.gate.TokenGate, bearer, request)
-	})
+	claim := admit.Claim{
+		Node: request.Node, Password: request.Password, Server: request.Server,
+		NodeID: by.nodeID, TokenID: by.tokenID, ServerToken: by.serverToken,
+	}
+	record, err := s.gate.registry.nodes.Admit(r.Context(), claim, func() error { return s.gate.spend(r.Context(), by, request) })
 	if err != nil {
 		return err
 	}
@@ -93,25 +101,24 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 	if by.nodeID == "" {
 		s.log.Info("Node joined by token", "node", request.Node.Name, "from", r.RemoteAddr)
 	}
-	writeJSON(w, wire.Grant{
+	writeJSON(w, Grant{
 		Certificates: certificates, ClientCA: string(s.authorities.Client.PEM),
 		Cluster: s.cluster, Self: s.servers.Self(), Servers: s.servers.Live(),
 	})
 	return nil
 }
 
-func (s *Service) credential(r *http.Request) (credential, tokens.Bearer, error) {
+func (s *Service) credential(r *http.Request) (credential, error) {
 	if _, _, hasToken := r.BasicAuth(); hasToken || len(r.TLS.PeerCertificates) == 0 {
-		bearer, err := tokens.Identify(s.gate.TokenGate, r)
-		return credential{serverToken: bearer.Server, tokenID: bearer.ID}, bearer, err
+		return s.gate.token(r)
 	}
 	node, err := s.gate.certified(r)
-	return credential{nodeID: node.SerialNumber}, tokens.Bearer{}, err
+	return credential{nodeID: node.SerialNumber}, err
 }
 
 // issue signs each key whose purpose is known, so that a newer node can join an older server.
-func (s *Service) issue(record Record, keys map[wire.Purpose]crypto.PublicKey) (map[wire.Purpose]string, error) {
-	certificates := map[wire.Purpose]string{}
+func (s *Service) issue(record admit.Record, keys map[Purpose]crypto.PublicKey) (map[Purpose]string, error) {
+	certificates := map[Purpose]string{}
 	for purpose, key := range keys {
 		ca, spec := s.profile(purpose, record)
 		if ca == nil {
@@ -120,25 +127,25 @@ func (s *Service) issue(record Record, keys map[wire.Purpose]crypto.PublicKey) (
 		spec.Lifetime = s.lifetime
 		cert, err := ca.Sign(key, spec)
 		if err != nil {
-			return nil, wire.Refuse(http.StatusBadRequest, "%v", err)
+			return nil, refuse(http.StatusBadRequest, "%v", err)
 		}
 		certificates[purpose] = string(cert)
 	}
 	return certificates, nil
 }
 
-func (s *Service) profile(purpose wire.Purpose, record Record) (*pki.CA, pki.Spec) {
+func (s *Service) profile(purpose Purpose, record admit.Record) (*pki.CA, pki.Spec) {
 	node := record.Node
 	own := denylist.Groups(node.Name, record.Epoch)
 	user, groups := "system:node:"+node.Name, []string{"system:nodes"}
 	switch purpose {
-	case wire.ForAgent:
+	case ForAgent:
 		return s.authorities.Agent, pki.Spec{CommonName: node.Name, Organizations: own, Serial: record.ID, Client: true}
-	case wire.ForKubeletClient:
+	case ForKubeletClient:
 		return s.authorities.Client, pki.Spec{CommonName: user, Organizations: append(groups, own...), Client: true}
-	case wire.ForKubeProxy:
+	case ForKubeProxy:
 		return s.authorities.Client, pki.Spec{CommonName: "system:kube-proxy", Organizations: own, Client: true}
-	case wire.ForKubeletServing:
+	case ForKubeletServing:
 		hosts := append(node.Names(), "localhost", "127.0.0.1", "::1", routes.Alias(node.Name).String())
 		for _, ip := range node.IPs() {
 			hosts = append(hosts, ip.String())
@@ -148,7 +155,7 @@ func (s *Service) profile(purpose wire.Purpose, record Record) (*pki.CA, pki.Spe
 	return nil, pki.Spec{}
 }
 
-func writeJSON[T wire.Grant | []wire.Server](w http.ResponseWriter, value T) {
+func writeJSON[T Grant | []Server](w http.ResponseWriter, value T) {
 	w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(w).Encode(value)
 }

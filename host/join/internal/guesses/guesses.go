@@ -1,4 +1,5 @@
-package tokens
+// Package guesses slows down the guessing of tokens.
+package guesses
 
 import (
 	"context"
@@ -11,16 +12,16 @@ import (
 	"github.com/postern-project/postern/host/background"
 )
 
-// An address may try wrongBurst wrong tokens at once, and then one a second.
+// An address may try Burst wrong tokens at once, and then one a second.
 const (
-	wrongBurst = 20
+	Burst      = 20
 	maxSources = 10000
-	// maxWait is how long an attempt queues for its turn, which is inside a client's time-out.
-	maxWait = 10 * time.Second
+	// MaxWait is how long an attempt queues for its turn, which is inside a client's time-out.
+	MaxWait = 10 * time.Second
 )
 
-// guesses slows down the guessing of tokens. Its zero value is ready.
-type guesses struct {
+// A Limiter counts wrong tokens by address. Its zero value is ready.
+type Limiter struct {
 	mu      sync.Mutex
 	sources map[netip.Prefix]*source
 }
@@ -31,10 +32,10 @@ type source struct {
 	turn chan struct{}
 }
 
-// begin waits until the address may try a token, in order of arrival, so that a right
+// Begin waits until the address may try a token, in order of arrival, so that a right
 // one gets its turn among the wrong. If it is allowed, call settle with the outcome.
-func (g *guesses) begin(ctx context.Context, remote string) (settle func(wrong bool), allowed bool) {
-	ctx, cancel := context.WithTimeout(ctx, maxWait)
+func (g *Limiter) Begin(ctx context.Context, remote string) (settle func(wrong bool), allowed bool) {
+	ctx, cancel := context.WithTimeout(ctx, MaxWait)
 	defer cancel()
 	s := g.source(remote)
 	select {
@@ -54,7 +55,7 @@ func (g *guesses) begin(ctx context.Context, remote string) (settle func(wrong b
 	}, true
 }
 
-func (g *guesses) source(remote string) *source {
+func (g *Limiter) source(remote string) *source {
 	address, _ := netip.ParseAddrPort(remote)
 	ip := address.Addr().Unmap()
 	// One IPv6 host commonly has a whole /64.
@@ -67,6 +68,6 @@ func (g *guesses) source(remote string) *source {
 	if g.sources == nil || len(g.sources) >= maxSources {
 		g.sources = map[netip.Prefix]*source{}
 	}
-	g.sources[key] = &source{rate.NewLimiter(1, wrongBurst), make(chan struct{}, 1)}
+	g.sources[key] = &source{rate.NewLimiter(1, Burst), make(chan struct{}, 1)}
 	return g.sources[key]
 }
