@@ -19,7 +19,7 @@ var groups = []struct {
 }{
 	{"Run:", []string{"server", "agent", "killall"}},
 	{"Inspect:", []string{"status", "explain", "routes", "connections"}},
-	{"Manage:", []string{"config", "policy", "token", "certificate", "etcd-snapshot", "member"}},
+	{"Manage:", []string{"config", "policy", "node", "token", "certificate", "etcd-snapshot", "member"}},
 }
 
 var completionExamples = map[string]string{

@@ -96,6 +96,8 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			datastore
 			node records
 			policies
+			revoked nodes
+			rollout reports
 			server list
 			tunnel server
 			supervisor port
@@ -107,6 +109,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			first list
 			join
 			list this server
+			revocations
 			scheduled snapshots
 			tunnels
 			node programs

@@ -116,7 +116,7 @@ func (a *Authorizer) Dial(ctx context.Context, target tunnel.Target) (net.Conn, 
 			return nil, err
 		}
 	}
-	kubelet, allowed, err := a.await(ctx, target.Kubelet, ips, uint16(port))
+	kubelet, allowed, err := a.await(ctx, target, ips, uint16(port))
 	switch {
 	case err != nil:
 		return nil, err
@@ -138,19 +138,21 @@ func (a *Authorizer) resolve(ctx context.Context, name string) ([]netip.Addr, er
 }
 
 // await returns what may be dialled, giving the rules a moment to catch up.
-func (a *Authorizer) await(ctx context.Context, asKubelet bool, ips []netip.Addr, port uint16) (kubelet bool, allowed []netip.AddrPort, err error) {
+func (a *Authorizer) await(ctx context.Context, target tunnel.Target, ips []netip.Addr, port uint16) (kubelet bool, allowed []netip.AddrPort, err error) {
 	var expired <-chan time.Time
 	for {
 		a.mu.RLock()
-		r, changed, synced := &a.rules, a.changed, a.synced
-		kubelet = asKubelet && port == r.kubeletPort
+		r, changed, synced := a.rules, a.changed, a.synced
+		// Servers differ while the mode is being changed, and the one that spoke last has no more say than the one that asks.
+		r.mode = cmp.Or(config.Mode(target.Mode), r.mode)
+		kubelet = target.Kubelet && port == r.kubeletPort
 		for _, ip := range ips {
 			dest := netip.AddrPortFrom(ip.Unmap().WithZone(""), port)
 			if kubelet = kubelet || r.isKubelet(dest); r.allows(dest) {
 				allowed = append(allowed, dest)
 			}
 		}
-		scope, mayChange := r.scope(), asKubelet || r.mode.TakesPodTraffic()
+		scope, mayChange := r.scope(), target.Kubelet || r.mode.TakesPodTraffic()
 		a.mu.RUnlock()
 		if kubelet || len(allowed) > 0 {
 			return kubelet, allowed, nil

@@ -48,7 +48,7 @@ func admits(a *Authorizer, address string) bool {
 	ended, cancel := context.WithCancel(context.Background())
 	cancel()
 	dest := netip.MustParseAddrPort(address)
-	_, _, err := a.await(ended, false, []netip.Addr{dest.Addr()}, dest.Port())
+	_, _, err := a.await(ended, tunnel.Target{}, []netip.Addr{dest.Addr()}, dest.Port())
 	return err == nil
 }
 
@@ -106,7 +106,7 @@ func TestARefusalWaitsForAPodThatIsOnItsWay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := edge(config.ModePod)
 		ask := func(ip string) error {
-			_, _, err := a.await(t.Context(), false, []netip.Addr{netip.MustParseAddr(ip)}, 80)
+			_, _, err := a.await(t.Context(), tunnel.Target{}, []netip.Addr{netip.MustParseAddr(ip)}, 80)
 			return err
 		}
 		answer := make(chan error)
@@ -181,5 +181,18 @@ func TestAStatusCannotOpenTheNodesOwnPorts(t *testing.T) {
 	})
 	if admits(a, "127.0.0.1:22") || admits(a, "192.168.7.1:80") {
 		t.Error("the Node opened loopback or the LAN")
+	}
+}
+
+func TestADialIsJudgedInTheModeOfTheServerThatAsks(t *testing.T) {
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for last, asking := range map[config.Mode]config.Mode{config.ModeAgent: config.ModePod, config.ModePod: config.ModeAgent} {
+		a := edge(last)
+		a.setPod(podAt("web", "10.42.0.3", nil))
+		_, _, err := a.await(ended, tunnel.Target{Mode: string(asking)}, []netip.Addr{netip.MustParseAddr("10.42.0.3")}, 80)
+		if (err == nil) != (asking == config.ModePod) {
+			t.Errorf("a server in %s mode asks after one in %s mode spoke: %v", asking, last, err)
+		}
 	}
 }

@@ -91,6 +91,9 @@ func (c *ControlPlane) apiServerFlags(etcd datastore.Access) (cmdline.Flags, err
 	if _, _, err := net.SplitHostPort(host); err != nil {
 		flags.Set("external-hostname", net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(c.ports.API))))
 	}
+	if c.ownsAuthorization() {
+		flags.Set("authorization-config", c.authorizationFile())
+	}
 	// The API server refuses a flag together with the file that says the same.
 	if flags.Value("authorization-config") != "" {
 		delete(flags, "authorization-mode")

@@ -23,15 +23,15 @@ var Preflight = fx.Module("controlplane-preflight", fx.Provide(FindPrograms, New
 
 // Module provides the API client, and launches the API server once the egress socket is open.
 var Module = fx.Module("controlplane",
-	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, check, newFirewallWatcher, firewallCheck),
+	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, openRoutes, check, newFirewallWatcher, firewallCheck),
 	fx.Invoke(func(lc fx.Lifecycle, w *firewall.Watcher) {
 		// Before the datastore, which would wait in silence for servers that cannot reach it.
 		startup.Add(lc, startup.Step{Name: "firewall check", Gives: startup.Base}).Append(background.Hook(w.Run))
 	}),
 	fx.Invoke(func(lc fx.Lifecycle, _ *egress.Proxy, c *ControlPlane) {
-		needs := startup.DatastoreUp | startup.SupervisorListening | startup.EgressListening
+		needs := startup.DatastoreUp | startup.APIServerConfigured | startup.SupervisorListening | startup.EgressListening
 		startup.Add(lc, startup.Step{Name: "API server", Needs: needs, Gives: startup.APIServerLaunched}).Append(fx.StartStopHook(c.StartAPI, c.StopAPI))
-	}),
+	}, followRevocations),
 )
 
 // Components waits for the API server and launches the other programs.
@@ -40,12 +40,12 @@ var Components = fx.Module("controlplane-components", fx.Invoke(func(lc fx.Lifec
 		Append(fx.StartStopHook(c.StartComponents, c.StopComponents))
 }))
 
-func supervisorOptions(cfg *config.Config, node nodeinfo.Description, ports Ports, keeper *pki.Keeper, a *pki.Authorities) (supervisor.Options, error) {
+func supervisorOptions(cfg *config.Config, node nodeinfo.Description, ports Ports, keeper *pki.Keeper, a *pki.Authorities, c *ControlPlane) (supervisor.Options, error) {
 	spec := pki.Spec{CommonName: "postern-supervisor", Hosts: append(Hosts(cfg, node, ports), join.ServerName), Server: true}
 	leaf, err := keeper.Ensure("serving-supervisor", a.Server, spec)
 	options := supervisor.Options{Address: ports.Listen(ports.Supervisor), Certificate: func() *tls.Certificate { return leaf.Certificate() }}
 	if ports.Inner.IsValid() {
-		options.APIAddress = ports.Inner.String()
+		options.APIAddress, options.Public = ports.Inner.String(), c.public()
 	}
 	return options, err
 }

@@ -39,7 +39,7 @@ func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Serv
 		again()
 		var servers []routes.Server
 		for _, s := range r.Live() {
-			servers = append(servers, routes.Server{Name: s.ID, IPs: []netip.Addr{s.API.Addr()}})
+			servers = append(servers, routes.Server{Name: s.ID, IPs: addressesOf(s)})
 		}
 		index.SetServers(servers)
 	})
@@ -50,3 +50,10 @@ type source struct{ *Roster }
 
 func (s source) Servers() []tunnel.ServerInfo                { return join.TunnelServers(s.Live()) }
 func (source) PodNetworks(cfg *config.Config) []netip.Prefix { return cfg.ClusterCIDR }
+
+func addressesOf(server join.Server) (ips []netip.Addr) {
+	for _, way := range server.Ways() {
+		ips = append(ips, way.API.Addr())
+	}
+	return ips
+}

@@ -24,7 +24,7 @@ const (
 	sessionPath        = "/v1-postern/connect"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { lab.Main(m, curlProgram) }
 
 func startServer(t *testing.T, l *lab.Lab, args ...string) *lab.Server {
 	t.Helper()
