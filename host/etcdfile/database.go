@@ -75,6 +75,9 @@ func Get(path, key string) (value []byte, err error) {
 
 // Walk reads every page and record of a database or an uncompressed snapshot.
 func Walk(path string) (status snapshot.Status, err error) {
+	if err := CheckDatabase(path); err != nil {
+		return status, err
+	}
 	err = view(path, func(*bolt.Tx, *bolt.Bucket) error {
 		status, err = snapshot.NewV3(zap.NewNop()).Status(path)
 		return err

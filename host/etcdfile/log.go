@@ -2,6 +2,7 @@ package etcdfile
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 
@@ -29,6 +30,12 @@ func NewestDatabase(dataDir string) string {
 		return path
 	}
 	return sent
+}
+
+// CheckLog reads a member's log from its last snapshot on. It takes no lock.
+func CheckLog(dataDir string) error {
+	_, err := LoggedWrites(dataDir, math.MaxUint64)
+	return err
 }
 
 // LoggedWrites returns the requests in a member's log after the given index,
