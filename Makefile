@@ -110,6 +110,13 @@ test-race: $(KUBE) ## Run the end-to-end tests of joining, or those of AREA, on 
 	CGO_ENABLED=1 go build -race -ldflags=-w -o $(LAB_CACHE)/postern-race ./cmd/postern
 	LAB_POSTERN=$(abspath $(LAB_CACHE))/postern-race $(GO_TEST) -count=1 -timeout 20m $(TESTFLAGS) ./integration/$(or $(AREA),trust)
 
+.PHONY: soak
+
+RESTARTS ?= 1000
+
+soak: $(KUBE) ## Restart a lone server RESTARTS (1000) times, every other time after kill -9; not part of CI
+	go test -count=1 -v -timeout 3h -run TestALoneServerAlwaysRestarts ./integration/datastore/ -restarts $(RESTARTS)
+
 .PHONY: bench bench-tunnel bench-index
 .NOTPARALLEL: bench
 

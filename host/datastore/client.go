@@ -79,14 +79,26 @@ func read(ctx context.Context, client *clientv3.Client) error {
 	return err
 }
 
+const waitingForExternal = "Waiting for the etcd at datastore-endpoint"
+
 func awaitExternal(ctx context.Context, client *clientv3.Client, log *slog.Logger) error {
-	return waitFor(ctx, log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
-		err := read(ctx, client)
-		if status.Code(err) == codes.PermissionDenied || err != nil && strings.Contains(err.Error(), "tls: ") {
-			return backoff.Permanent(fmt.Errorf("datastore-endpoint: %s; check datastore-cafile, datastore-certfile and datastore-keyfile", status.Convert(err).Message()))
-		}
-		return err
-	})
+	return waitFor(ctx, log, waitingForExternal, func(ctx context.Context) error { return judgeExternal(read(ctx, client)) })
+}
+
+// judgeExternal makes final only a refusal of the certificates that time cannot mend. gRPC passes TLS's errors on as text.
+func judgeExternal(err error) error {
+	text := status.Convert(err).Message()
+	has := func(parts ...string) bool {
+		return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(text, part) })
+	}
+	switch {
+	case has("expired or is not yet valid", "tls: expired certificate"):
+		return fmt.Errorf("%s; check the clocks of both hosts, and renew the certificate if it has expired", text)
+	case status.Code(err) == codes.PermissionDenied,
+		has("tls: failed to verify", "tls: bad certificate", "tls: certificate required", "tls: unknown certificate", "tls: revoked", "tls: handshake failure", "tls: first record"):
+		return backoff.Permanent(fmt.Errorf("datastore-endpoint: %s; check datastore-cafile, datastore-certfile and datastore-keyfile", text))
+	}
+	return err
 }
 
 // waitFor repeats attempt, each time with a deadline, until it succeeds or returns
@@ -107,12 +119,14 @@ func waitFor(ctx context.Context, log *slog.Logger, waiting string, attempt func
 
 // unlessTransient marks as permanent every error but those of a cluster that is electing, cut off or being repaired.
 func unlessTransient(err error) error {
-	code := status.Code(err)
+	answer, fromServer := status.FromError(err)
+	code := answer.Code()
 	if etcdErr, ok := errors.AsType[rpctypes.EtcdError](err); ok {
-		code = etcdErr.Code()
+		code, fromServer = etcdErr.Code(), true
 	}
-	if err == nil || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) ||
-		slices.Contains([]codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Canceled}, code) {
+	// Unknown is how a proposal that was dropped during a change of leader arrives, and Internal a broken stream.
+	passing := []codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Canceled, codes.Aborted, codes.Unknown, codes.Internal}
+	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) || fromServer && slices.Contains(passing, code) {
 		return err
 	}
 	return backoff.Permanent(err)

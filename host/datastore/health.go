@@ -30,7 +30,7 @@ func (s *Store) Report(ctx context.Context) []health.Item {
 	case errors.Is(rpctypes.Error(err), rpctypes.ErrCorrupt):
 		quorum.Healthy, quorum.Detail = false, "etcd refuses requests while its corruption alarm is raised"
 	case err != nil:
-		quorum.Healthy, quorum.Detail = false, "no quorum; "+quorumAdvice
+		quorum.Healthy, quorum.Detail = false, "no quorum; "+m.quorumAdvice()
 	}
 	items := []health.Item{quorum}
 	if m == nil {

@@ -3,6 +3,7 @@ package datastore
 import (
 	"context"
 	"errors"
+	"expvar"
 	"fmt"
 	"log/slog"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/raft/v3"
 	"go.etcd.io/raft/v3/raftpb"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -101,11 +103,28 @@ func startEtcd(ec *embed.Config) (*embed.Etcd, error) {
 // electSoleMember spares a sole member the election time-out, which is most of its start.
 func (e *instance) electSoleMember() {
 	members := e.Server.Cluster().Members()
-	if len(members) == 1 && members[0].ID == e.Server.MemberID() && e.Server.Leader() == 0 && e.Server.AppliedIndex() > 0 && e.Server.Cfg.NewCluster {
+	if len(members) == 1 && members[0].ID == e.Server.MemberID() && e.Server.Leader() == 0 && e.Server.Cfg.NewCluster && e.replayed() {
 		e.Server.Backend().ForceCommit() // a new leader looks there for its term at once
 		id := uint64(members[0].ID)
 		// If raft ignores this, the time-out still comes.
 		_ = e.Server.Process(e.alive, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &id, To: &id})
+	}
+}
+
+// replayed reports whether raft knows that the whole log has been applied. Until then an election makes it
+// read entries that etcd may have dropped already, which is fatal. The server's AppliedIndex runs ahead of
+// what raft knows, and etcd shows the latter only as an expvar, for the member that it started last.
+func (e *instance) replayed() bool {
+	answer := make(chan raft.Status, 1)
+	go func() { // a raft that has failed never answers
+		status, _ := expvar.Get("raft.status").(expvar.Func).Value().(raft.Status)
+		answer <- status
+	}()
+	select {
+	case status := <-answer:
+		return status.ID == uint64(e.Server.MemberID()) && status.Applied > 0 && status.Applied == status.GetCommit() && e.Server.AppliedIndex() >= status.Applied
+	case <-e.alive.Done():
+		return false
 	}
 }
 

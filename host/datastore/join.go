@@ -71,7 +71,7 @@ func (m *member) addLearner(ctx context.Context, remote *clientv3.Client) ([]*pb
 		return nil, errBusy
 	}
 	if err != nil {
-		return nil, fmt.Errorf("the cluster takes no writes; start its other servers, or run postern server --cluster-reset on one that has the data: %w", err)
+		return nil, fmt.Errorf("the cluster takes no writes (%w); if this lasts, %s", err, lostQuorumAdvice)
 	}
 	defer unlock()
 	list, err := remote.MemberList(ctx)

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
@@ -22,10 +21,7 @@ import (
 	"github.com/postern-project/postern/host/datadir"
 )
 
-const (
-	probeEvery   = 3 * time.Second
-	quorumAdvice = "start the other servers; if they are lost for good, stop this one and run postern server --cluster-reset"
-)
+const probeEvery = 3 * time.Second
 
 // member is this server's member of the embedded etcd cluster.
 type member struct {
@@ -47,7 +43,14 @@ type member struct {
 
 func newMember(cfg *config.Config, p Params) (m *member, err error) {
 	m = &member{dir: p.Dir, log: p.Log}
-	if m.config, err = memberConfig(cfg, p.Dir, p.Node); err != nil {
+	var warnings []string
+	if m.config, warnings, err = memberConfig(cfg, p.Dir, p.Node); err != nil {
+		return nil, err
+	}
+	for _, warning := range warnings {
+		m.log.Warn(warning)
+	}
+	if err := bypassProxy(); err != nil {
 		return nil, err
 	}
 	if m.state, err = readState(p.Dir.Etcd()); err != nil {
@@ -126,7 +129,7 @@ func (m *member) run(ctx context.Context) error {
 		if m.state.Joining {
 			m.log.Warn("Waiting for the cluster's data; the other servers must be able to reach this one", "url", m.peerURL())
 		} else {
-			m.log.Warn("Waiting for a quorum of etcd: "+quorumAdvice, "peers", m.state.Peers)
+			m.log.Warn("Waiting for a quorum of etcd: "+m.quorumAdvice(), "peers", m.state.Peers)
 		}
 		return m.checkGeneration(ctx)
 	})
@@ -139,7 +142,7 @@ func (m *member) run(ctx context.Context) error {
 	// A member that is out of space refuses the writes that a start needs.
 	m.maintain(ctx)
 	var generation Generation
-	err = waitFor(ctx, m.log, "Waiting for a quorum of etcd: "+quorumAdvice, func(ctx context.Context) (err error) {
+	err = waitFor(ctx, m.log, "Waiting for a quorum of etcd: "+m.quorumAdvice(), func(ctx context.Context) (err error) {
 		generation, err = ensureGeneration(ctx, m.client, m.instance.Server.Cluster().ID().String(), m.config.Name, m.state.Generation)
 		return unlessTransient(err)
 	})
@@ -187,23 +190,6 @@ func (m *member) rememberPeers() error {
 	}
 	slices.Sort(peers)
 	return m.save(func(st *state) { st.Peers = peers })
-}
-
-// addAdvice adds what to do to the reason for which etcd ended.
-func (m *member) addAdvice(ctx context.Context, err error) error {
-	switch {
-	case errors.Is(err, errRemoved) && m.state.Joining:
-		return fmt.Errorf("this server was evicted from etcd before it had copied the data; check that the other servers can reach %s, and start it again", m.peerURL())
-	case errors.Is(err, errRemoved) && !m.confirmRemoval(ctx):
-		return errors.New("another server refused this server's etcd member as removed, but none confirms the removal; start it again, and check postern member ls on another server")
-	case errors.Is(err, errRemoved):
-		return m.disable(fmt.Errorf("%w; to rejoin, delete %s and start with server set to a running server", errRemoved, m.dir.Etcd()))
-	case errors.Is(err, rpctypes.ErrCorrupt):
-		return fmt.Errorf("%w: the members' data differs; run postern server --cluster-reset on a server that you trust, or restore a snapshot", err)
-	case errors.Is(err, errFatal):
-		return fmt.Errorf("%w; if the disk is full, free some space and start again; if the data is damaged: %s", err, damageAdvice(m.dir))
-	}
-	return err
 }
 
 // confirmRemoval is needed because etcd also takes itself for removed when it

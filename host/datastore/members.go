@@ -187,7 +187,7 @@ func chooseRemoval(members []Member, nameOrID string) (Member, error) {
 		return target, fmt.Errorf("%s is not removed: %w, since it is the only voting member", target.Name, ErrQuorum)
 	case len(up) <= len(down):
 		return target, fmt.Errorf("%s is not removed: %w, with %s down or without a leader; bring that back or remove it first, "+
-			"or if the quorum is already lost, run postern server --cluster-reset", target.Name, ErrQuorum, strings.Join(down, ", "))
+			"or if the quorum is lost for good, run postern server --cluster-reset", target.Name, ErrQuorum, strings.Join(down, ", "))
 	}
 	return target, nil
 }

@@ -35,7 +35,7 @@ var Module = fx.Module("datastore", fx.Provide(
 	provide,
 	(*Store).Client,
 	func(s *Store) controllers.Elector { return s },
-	func(s *Store) controllers.Out { return controllers.Out{Controller: newDepartures(s)} },
+	func(s *Store) controllers.Out { return controllers.Out{Controller: newMemberRemover(s)} },
 	func(s *Store) health.Out { return health.Out{Check: health.Check{Name: "etcd", Report: s.Report}} },
 	func(s *Store, gate *join.Gate) supervisor.Out {
 		return supervisor.Out{Route: supervisor.Route{Pattern: "GET " + bootstrap.OfferPath, Handler: gate.Servers(http.HandlerFunc(s.ServeOffer))}}

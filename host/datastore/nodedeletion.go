@@ -36,7 +36,7 @@ type nodeDeletion struct {
 	at       time.Time
 }
 
-func newDepartures(s *Store) *memberRemover {
+func newMemberRemover(s *Store) *memberRemover {
 	return &memberRemover{store: s, queue: controllers.NewQueue("remove the etcd member of a deleted Node", s.log), pending: map[string]nodeDeletion{}}
 }
 

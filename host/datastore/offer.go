@@ -15,7 +15,7 @@ func (s *Store) ServeOffer(w http.ResponseWriter, r *http.Request) {
 	defer cancel()
 	sealed, err := bootstrap.Stored(ctx, s.client)
 	if err != nil || sealed == nil {
-		http.Error(w, "this server's etcd has no quorum; start its other servers, or run postern server --cluster-reset on one that has the data", http.StatusServiceUnavailable)
+		http.Error(w, "this server's etcd has no quorum; if this lasts, "+lostQuorumAdvice, http.StatusServiceUnavailable)
 		return
 	}
 	offer := bootstrap.Offer{Sealed: sealed, Settings: bootstrap.SettingsOf(s.live.Current())}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
@@ -26,7 +27,7 @@ func NewOfflineMember(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*O
 	if err != nil {
 		return nil, err
 	}
-	ec, err := memberConfig(cfg, dir, node)
+	ec, _, err := memberConfig(cfg, dir, node)
 	if err != nil {
 		return nil, err
 	}
@@ -34,6 +35,8 @@ func NewOfflineMember(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (*O
 	ec.ListenPeerUrls, ec.ListenClientUrls, ec.ListenClientHttpUrls, ec.ListenMetricsUrls = nil, nil, nil, nil
 	// With no peer to wait for, a long election time-out would only be most of a restore.
 	ec.TickMs, ec.ElectionMs = 10, 100
+	// Ticks that fast can start an election during a long replay, which is fatal once etcd has dropped entries.
+	ec.SnapshotCatchUpEntries = math.MaxUint64
 	// Data over the size limit is dealt with by the next start.
 	ec.QuotaBackendBytes = -1
 	return &OfflineMember{config: ec, log: log}, nil

@@ -39,10 +39,10 @@ func readState(etcdDir string) (state, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return st, nil
 	}
-	if err == nil {
-		err = json.Unmarshal(text, &st)
-	}
 	if err != nil {
+		return st, err
+	}
+	if err := json.Unmarshal(text, &st); err != nil {
 		return state{}, fmt.Errorf("read %s: %w; delete that file, and the next start writes it anew", path, err)
 	}
 	return st, nil

@@ -131,7 +131,7 @@ func (s *Store) checkExternal(ctx context.Context) error {
 	if err := awaitExternal(ctx, s.client, s.log); err != nil || !used(s.dir) {
 		return err
 	}
-	return waitFor(ctx, s.log, "Waiting for the etcd at datastore-endpoint", func(ctx context.Context) error {
+	return waitFor(ctx, s.log, waitingForExternal, func(ctx context.Context) error {
 		sealed, err := bootstrap.Stored(ctx, s.client)
 		if err == nil && sealed == nil {
 			err = fmt.Errorf("this server has run before, but the etcd at datastore-endpoint holds no cluster; check that key, or restore that etcd; %s", emptyAdvice(s.dir))

@@ -5,16 +5,21 @@ package datastore_test
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	bolt "go.etcd.io/bbolt"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/storage/wal"
+	"go.uber.org/zap"
 
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/datastore"
@@ -103,6 +108,83 @@ func TestDamagedLogIsAnErrorNotAnExit(t *testing.T) {
 	storetest.Refused(t, s.Start(t), "--cluster-reset-restore-path")
 }
 
+func TestADamagedPageIsNamedAtTheStart(t *testing.T) {
+	s := storetest.Started(t, "one")
+	s.Stop(t)
+	database := etcdfile.DatabasePath(s.Dir.Etcd())
+	db, err := bolt.Open(database, 0o600, &bolt.Options{NoFreelistSync: true})
+	must(t, err)
+
+	// A program that has the database open is no damage.
+	err = s.Start(t)
+	if storetest.Refused(t, err, "no other program"); strings.Contains(err.Error(), "reset") {
+		t.Fatalf("a lock gets the advice to reset: %v", err)
+	}
+
+	var page int64
+	must(t, db.View(func(tx *bolt.Tx) error {
+		page = int64(tx.Bucket([]byte("key")).Root())
+		return nil
+	}), db.Close())
+	file, err := os.OpenFile(database, os.O_WRONLY, 0)
+	must(t, err)
+	_, err = file.WriteAt(make([]byte, os.Getpagesize()), page*int64(os.Getpagesize()))
+	must(t, err, file.Close())
+	storetest.Refused(t, s.Start(t), "data is damaged", fmt.Sprintf("page %d of the database", page), "--cluster-reset-restore-path")
+}
+
+// etcd makes its database, then its log, and only then writes to either.
+func TestAFirstStartThatWasKilledStartsOver(t *testing.T) {
+	s := storetest.New(t, "one")
+	s.Args = append(s.Args, "--etcd-arg=listen-peer-urls=https://"+occupiedPort(t))
+	storetest.Refused(t, s.Start(t), "stop what uses that port")
+	s.Args = s.Args[:len(s.Args)-1]
+	must(t, os.RemoveAll(filepath.Join(s.Dir.Etcd(), "member")), os.MkdirAll(filepath.Dir(etcdfile.DatabasePath(s.Dir.Etcd())), 0o700))
+	db, err := bolt.Open(etcdfile.DatabasePath(s.Dir.Etcd()), 0o600, nil)
+	must(t, err)
+	log, err := wal.Create(zap.NewNop(), etcdfile.WALPath(s.Dir.Etcd()), nil)
+	must(t, err, db.Close(), log.Close())
+	s.MustStart(t)
+	s.Put(t, "k", "v")
+}
+
+func occupiedPort(t *testing.T) string {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	return listener.Addr().String()
+}
+
+func TestAllowedNamesAdmitPosternAndNoOneElse(t *testing.T) {
+	s := storetest.Started(t, "one", "--etcd-arg=client-cert-allowed-hostname=backup.example", "--etcd-arg=peer-cert-allowed-cn=other-peer")
+	s.Put(t, "k", "v")
+	cas, err := pki.Open(s.Dir.TLS())
+	must(t, err)
+	keeper, host := pki.NewKeeper(t.TempDir(), 0, s.Log), strings.TrimSuffix(strings.TrimPrefix(s.Access().Endpoints[0], "https://"), ":2379")
+	for i, c := range []struct {
+		port     string
+		ca       *pki.CA
+		name     string
+		admitted bool
+	}{
+		{"2379", cas.EtcdServer, "backup.example", true}, {"2379", cas.EtcdServer, "stranger.example", false},
+		{"2380", cas.EtcdPeer, "other-peer", true}, {"2380", cas.EtcdPeer, "etcd-peer", true}, {"2380", cas.EtcdPeer, "stranger", false},
+	} {
+		leaf, err := keeper.Ensure(fmt.Sprint(i), c.ca, pki.Spec{CommonName: c.name, Hosts: []string{c.name}, Client: true})
+		must(t, err)
+		// In TLS 1.2 the handshake itself tells a client that it was refused.
+		conn, err := tls.Dial("tcp", host+":"+c.port, &tls.Config{
+			RootCAs: c.ca.Pool(), Certificates: []tls.Certificate{*leaf.Certificate()}, MaxVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
+		})
+		if (err == nil) != c.admitted {
+			t.Errorf("%s at port %s: %v", c.name, c.port, err)
+		}
+		if err == nil {
+			_ = conn.Close()
+		}
+	}
+}
+
 func TestEtcdArgsThatRiskTheDataAreRefused(t *testing.T) {
 	s := storetest.New(t, "one")
 	args := s.Args
@@ -112,6 +194,9 @@ func TestEtcdArgsThatRiskTheDataAreRefused(t *testing.T) {
 		"client-cert-auth=false":                   "Postern manages",
 		"listen-client-urls=http://127.0.0.1:2379": "use https",
 		"quota-backend-bytes=lots":                 "quota-backend-bytes",
+		"config-file=/etc/etcd.yaml":               "Postern manages",
+		"max-learners=0":                           "at least one",
+		"election-timeout=300":                     "5 times",
 		"experimental-anything=1":                  "no such flag",
 	} {
 		s.Args = append(args[:len(args):len(args)], "--etcd-arg="+arg)

@@ -10,6 +10,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
@@ -32,14 +33,22 @@ func NewVault(cfg *config.Config, dir datadir.Dir, log *slog.Logger) (bootstrap.
 	if err != nil {
 		return nil, err
 	}
+	if err := setAsideIfEmpty(dir, st, log); err != nil {
+		return nil, err
+	}
+	hasData = HasData(dir.Etcd())
 	database := etcdfile.DatabasePath(dir.Etcd())
 	switch {
 	case hasData && !st.Joining:
-		if _, err := etcdfile.ReadHead(database); err != nil && (st.Generation.ID != "" || !errors.Is(err, fs.ErrNotExist)) {
-			return nil, damaged(dir, fmt.Errorf("%s: %w", database, err))
+		err := etcdfile.CheckDatabase(database)
+		if err == nil {
+			_, err = etcdfile.ReadHead(database)
+		}
+		if err != nil && (st.Generation.ID != "" || !errors.Is(err, fs.ErrNotExist)) {
+			return nil, unreadable(dir, fmt.Errorf("%s: %w", database, err))
 		}
 	case !hasData && !st.Joining && st.Generation.ID != "":
-		return nil, damaged(dir, fmt.Errorf("the log in %s is missing", etcdfile.WALPath(dir.Etcd())))
+		return nil, unreadable(dir, fmt.Errorf("the log in %s is missing", etcdfile.WALPath(dir.Etcd())))
 	case !hasData && cfg.Server == "" && st.Joining:
 		return nil, fmt.Errorf("this server was joining a cluster; set server to go on, or delete %s to start a cluster of its own", dir.Server())
 	case !hasData && cfg.Server == "" && used(dir):
@@ -54,17 +63,18 @@ func used(dir datadir.Dir) bool {
 	return err == nil
 }
 
-func emptyAdvice(dir datadir.Dir) string {
-	return "to start an empty cluster, delete " + usedMarker(dir)
-}
-
-func damaged(dir datadir.Dir, cause error) error {
-	return fmt.Errorf("etcd's data is damaged: %w; %s", cause, damageAdvice(dir))
-}
-
-func damageAdvice(dir datadir.Dir) string {
-	return fmt.Sprintf("if other servers run, move %s away and start with server set, to rejoin; "+
-		"otherwise try --cluster-reset, or restore a snapshot with --cluster-reset --cluster-reset-restore-path", dir.Etcd())
+// setAsideIfEmpty lets a first start that was killed begin again: etcd cannot start on
+// a log that it has made but not yet written to. No client has seen that member.
+func setAsideIfEmpty(dir datadir.Dir, st state, log *slog.Logger) error {
+	if st.PeerURL == "" || st.Joining || st.Generation.ID != "" || used(dir) || !HasData(dir.Etcd()) {
+		return nil
+	}
+	if head, err := etcdfile.ReadHead(etcdfile.DatabasePath(dir.Etcd())); head.Revision > 0 || err != nil && !etcdfile.IsDamage(err) {
+		return nil
+	}
+	old, _ := OldDir(dir)
+	log.Warn("The first start of this server was cut short before etcd held any data; starting over", "kept", old)
+	return errors.Join(os.Rename(dir.Etcd(), old), atomicfile.SyncDir(dir.DB()))
 }
 
 type embeddedVault struct {
@@ -83,7 +93,7 @@ func (v embeddedVault) Sealed(context.Context) ([]byte, error) {
 		err = errors.New("it holds no CA keys, and those on disk are incomplete")
 	}
 	if err != nil {
-		return nil, damaged(v.dir, err)
+		return nil, unreadable(v.dir, err)
 	}
 	return sealed, nil
 }
@@ -115,9 +125,11 @@ func (v externalVault) with(ctx context.Context, use func(context.Context, clien
 	if err := awaitExternal(ctx, client, v.log); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, slowRequest)
-	defer cancel()
-	sealed, err := use(ctx, client)
+	var sealed []byte
+	err = waitFor(ctx, v.log, waitingForExternal, func(ctx context.Context) (err error) {
+		sealed, err = use(ctx, client)
+		return unlessTransient(err)
+	})
 	if err != nil {
 		return nil, fmt.Errorf("datastore-endpoint: %w", err)
 	}
