@@ -10,6 +10,7 @@ etcd-s3-folder: postern/production
 etcd-s3-retention: 28
 
 # Put the keys here and make the file owner-only, or put AWS_ACCESS_KEY_ID and
-# AWS_SECRET_ACCESS_KEY in /etc/postern/environment.
+# AWS_SECRET_ACCESS_KEY in /etc/postern/environment. Without either,
+# ~/.aws/credentials is read, and then the instance's role is used.
 # etcd-s3-access-key: ...
 # etcd-s3-secret-key: ...

@@ -21,6 +21,9 @@ import (
 // ErrNoToken means that neither the configuration nor the data directory holds a server token.
 var ErrNoToken = errors.New("no token is set")
 
+// ErrOtherCluster means that a token pins a CA that is not the Identity's.
+var ErrOtherCluster = errors.New("the token's CA hash belongs to another cluster")
+
 // Identity is what all servers of one cluster share.
 type Identity struct {
 	Bundle  pki.Bundle
@@ -120,7 +123,7 @@ func (id *Identity) writeToken(path, user, password string) error {
 
 func (id *Identity) checkPin(t token.Token) error {
 	if t.CAHash != "" && t.CAHash != token.HashCA(id.Bundle[pki.ServerCAFile]) {
-		return errors.New("the token's CA hash belongs to another cluster; use the token from server/token on one of this cluster's servers")
+		return fmt.Errorf("%w; use the token from server/token on one of this cluster's servers", ErrOtherCluster)
 	}
 	return nil
 }

@@ -169,8 +169,8 @@ func checkEtcdURL(text string) error {
 }
 
 func checkProxyURL(text string) error {
-	if u, err := url.Parse(text); err != nil || u.Host == "" || !slices.Contains([]string{"http", "https", "socks5"}, u.Scheme) {
-		return errors.New("not a URL such as http://proxy.example.com:3128")
+	if u, err := url.Parse(text); text != "none" && (err != nil || u.Host == "" || !slices.Contains([]string{"http", "https", "socks5"}, u.Scheme)) {
+		return errors.New("not a URL such as http://proxy.example.com:3128, nor none")
 	}
 	return nil
 }

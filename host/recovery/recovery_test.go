@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/datastore/storetest"
 	"github.com/postern-project/postern/host/etcdfile"
 	"github.com/postern-project/postern/host/snapshot"
@@ -123,6 +124,23 @@ func TestASnapshotOfFormat1Restores(t *testing.T) {
 	s.MustStart(t)
 	if got := s.Get(t, "/registry/example"); got != "kept" || s.Identity.Secrets.Agent != "format-1-agent" {
 		t.Fatalf("restored %q", got)
+	}
+}
+
+func TestAForeignSnapshotGetsANextStep(t *testing.T) {
+	s := storetest.Started(t, "one", "--token=format-1")
+	_, err := s.Client().Delete(t.Context(), bootstrap.Key)
+	must(t, err)
+	notPostern := save(t, s)
+	s.Stop(t)
+	for want, args := range map[string][]string{
+		"restore it with the program that made it":       {"--cluster-reset-restore-path=" + notPostern},
+		"of another cluster or the token is wrong; give": {"--cluster-reset-restore-path=testdata/format-1.zip", "--token=another"},
+		// The stored token has the right password, and pins this cluster's CA.
+		"to replace this cluster with that one, give": {"--cluster-reset-restore-path=testdata/format-1.zip", "--token="},
+	} {
+		_, err := Run(t.Context(), s.Config(t, append(args, "--cluster-reset")...), s.Dir, s.Log, nil)
+		storetest.Refused(t, err, want, "unchanged")
 	}
 }
 

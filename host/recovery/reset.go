@@ -75,14 +75,7 @@ func (r *reset) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	sealed, err := snapshot.SealedIdentity(database)
-	var identity *bootstrap.Identity
-	if err == nil {
-		identity, err = bootstrap.Unseal(sealed, secret)
-	}
-	if errors.Is(err, bootstrap.ErrWrongToken) {
-		return fmt.Errorf("%w in %s; give the server token of the cluster that it came from, with --token-file", err, what)
-	}
+	identity, err := snapshot.OpenIdentity(database, secret)
 	if err != nil {
 		return fmt.Errorf("%s: %w", what, err)
 	}
@@ -112,17 +105,23 @@ func (r *reset) liveDatabase(ctx context.Context) (string, error) {
 		return "", errors.New("this server never finished joining, and may hold only part of the data; reset another server, or restore a snapshot")
 	}
 	database := etcdfile.NewestDatabase(r.dir.Etcd())
-	head, err := etcdfile.ReadHead(database)
+	var head etcdfile.Head
+	_, err := etcdfile.Walk(database)
 	if err == nil {
-		_, err = etcdfile.Walk(database)
+		head, err = etcdfile.ReadHead(database)
 	}
-	if err != nil {
+	if etcdfile.IsDamage(err) {
 		return "", fmt.Errorf("%s is damaged: %w; reset another server, or restore a snapshot with --cluster-reset-restore-path", database, err)
 	}
-	writes, err := etcdfile.LoggedWrites(r.dir.Etcd(), head.Index)
-	if err != nil {
+	var writes [][]byte
+	if err == nil {
+		writes, err = etcdfile.LoggedWrites(r.dir.Etcd(), head.Index)
+	}
+	if etcdfile.IsDamage(err) {
 		// The database alone is still hours newer than a snapshot.
 		r.log.Warn("The log of etcd is damaged, so the last writes before this server stopped may be missing", "cause", err)
+	} else if err != nil {
+		return "", fmt.Errorf("read the data in %s: %w; check that no other program has it open, and try again", r.dir.Etcd(), err)
 	}
 	if len(writes) == 0 {
 		return database, nil

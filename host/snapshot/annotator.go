@@ -45,7 +45,7 @@ func (a *annotator) Register(r *controllers.Registry) error {
 }
 
 func (a *annotator) annotate(ctx context.Context, r *controllers.Registry, name string) error {
-	newest, _ := a.saver.latest()
+	newest := a.saver.latest()
 	want := newest.Format(time.RFC3339)
 	node, err := r.NodeLister().Get(name)
 	if err == nil && !newest.IsZero() && node.Annotations[AnnotationLatest] != want {

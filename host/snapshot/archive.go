@@ -24,7 +24,8 @@ type destination interface {
 type Archive struct {
 	settings Settings
 	local    directory
-	remote   *bucket // nil without etcd-s3
+	remote   *bucket      // nil without etcd-s3
+	checked  checkedFiles // nil outside a Saver
 }
 
 // NewArchive touches neither the directory nor the network.
@@ -81,40 +82,6 @@ func (a *Archive) Delete(ctx context.Context, names []string) ([]File, error) {
 	return deleted, nil
 }
 
-// Prune removes the oldest of this server's snapshots of the configured name, down to the retention.
-func (a *Archive) Prune(ctx context.Context) (deleted []File, err error) {
-	for _, p := range a.destinations() {
-		removed, pruneErr := a.prune(ctx, p, "")
-		deleted, err = append(deleted, removed...), errors.Join(err, pruneErr)
-	}
-	return deleted, err
-}
-
-// prune with the name of a scheduled snapshot just saved spares it, and all that were saved by hand.
-func (a *Archive) prune(ctx context.Context, p destination, scheduled string) ([]File, error) {
-	keep := a.settings.EtcdSnapshotRetention
-	if p != destination(a.local) {
-		keep = a.settings.s3Retention()
-	}
-	if keep <= 0 {
-		return nil, nil
-	}
-	files, err := p.list(ctx)
-	if err != nil {
-		return nil, err
-	}
-	series := slices.DeleteFunc(inSeries(files, a.settings.series()), func(file File) (byHand bool) {
-		if scheduled != "" && err == nil {
-			byHand, err = p.onDemand(ctx, file.Name)
-		}
-		return byHand
-	})
-	if err != nil {
-		return nil, err
-	}
-	return removeAll(ctx, p, surplus(series, keep, scheduled))
-}
-
 func removeAll(ctx context.Context, p destination, files []File) ([]File, error) {
 	for i, file := range files {
 		if err := p.remove(ctx, file.Name); err != nil {
@@ -124,7 +91,7 @@ func removeAll(ctx context.Context, p destination, files []File) ([]File, error)
 	return files, nil
 }
 
-// Open returns the path of an uncompressed snapshot whose checksum is right. It
+// Open returns the path of an uncompressed snapshot whose checksum and pages are right. It
 // may put files in the directory scratch. Name is a path, a location as List
 // gives it, or a bare name: of an object with etcd-s3, and otherwise of a file
 // in the working directory or the snapshot directory.
@@ -134,6 +101,11 @@ func (a *Archive) Open(ctx context.Context, name, scratch string, report etcdfil
 		return "", err
 	}
 	plain, err := etcdfile.UnpackSnapshot(ctx, path, scratch, report)
+	if err == nil {
+		if err = etcdfile.CheckDatabase(plain); etcdfile.IsDamage(err) {
+			return "", fmt.Errorf("snapshot %s is damaged: %w; it was already so when it was saved, so use an earlier one, or another server's", name, err)
+		}
+	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return "", fmt.Errorf("snapshot %s does not exist; postern etcd-snapshot ls lists them", name)

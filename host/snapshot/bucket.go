@@ -2,90 +2,34 @@ package snapshot
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
 	"os"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
 
 	"github.com/postern-project/postern/host/etcdfile"
-	"github.com/postern-project/postern/host/textfile"
 )
 
 const (
 	onDemandKey = "Postern-On-Demand"
-	maxCASize   = 1 << 20
+	// checkedKey marks an upload whose every page was checked.
+	checkedKey = "Postern-Checked"
 )
 
 // bucket holds snapshots as the objects directly in one folder of an S3 bucket.
 type bucket struct {
 	client    *minio.Client
 	transport *http.Transport
+	keys      *keyChain // nil if the settings hold the keys
 	name      string
 	prefix    string // empty, or ends in a slash
 	timeout   time.Duration
-}
-
-func newBucket(s Settings) (*bucket, error) {
-	if s.EtcdS3Bucket == "" {
-		return nil, errors.New("S3 needs a bucket; set etcd-s3-bucket")
-	}
-	transport, err := s3Transport(s)
-	if err != nil {
-		return nil, err
-	}
-	keys := credentials.NewStaticV4(s.EtcdS3AccessKey, s.EtcdS3SecretKey, s.EtcdS3SessionToken)
-	lookups := map[string]minio.BucketLookupType{"dns": minio.BucketLookupDNS, "path": minio.BucketLookupPath}
-	scheme := "https://"
-	if s.EtcdS3Insecure {
-		scheme = "http://"
-	}
-	client, err := minio.New(strings.TrimSuffix(strings.TrimPrefix(s.EtcdS3Endpoint, scheme), "/"), &minio.Options{
-		Creds: keys, Secure: !s.EtcdS3Insecure, Region: s.EtcdS3Region, Transport: transport,
-		BucketLookup: lookups[s.EtcdS3BucketLookupType], MaxRetries: 4,
-	})
-	if err != nil {
-		return nil, fmt.Errorf("etcd-s3-endpoint: give HOST or HOST:PORT, and set etcd-s3-insecure for plain HTTP: %w", err)
-	}
-	b := &bucket{client: client, transport: transport, name: s.EtcdS3Bucket, timeout: s.EtcdS3Timeout}
-	if folder := strings.Trim(s.EtcdS3Folder, "/"); folder != "" {
-		b.prefix = folder + "/"
-	}
-	return b, nil
-}
-
-func s3Transport(s Settings) (*http.Transport, error) {
-	transport, err := minio.DefaultTransport(true)
-	if err != nil {
-		return nil, err
-	}
-	transport.TLSClientConfig.InsecureSkipVerify = s.EtcdS3SkipSSLVerify
-	if s.EtcdS3EndpointCA != "" {
-		text, err := textfile.Read(s.EtcdS3EndpointCA, maxCASize)
-		if err != nil {
-			return nil, fmt.Errorf("etcd-s3-endpoint-ca: %w", err)
-		}
-		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
-		if !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(text) {
-			return nil, fmt.Errorf("etcd-s3-endpoint-ca: %s holds no PEM certificate", s.EtcdS3EndpointCA)
-		}
-	}
-	if s.EtcdS3Proxy != "" {
-		proxy, err := url.Parse(s.EtcdS3Proxy)
-		if err != nil {
-			return nil, errors.New("etcd-s3-proxy is not a URL") // the parser's error would repeat its password
-		}
-		transport.Proxy = http.ProxyURL(proxy)
-	}
-	return transport, nil
 }
 
 func (b *bucket) location(name string) string { return "s3://" + b.name + "/" + b.prefix + name }
@@ -96,6 +40,9 @@ func (b *bucket) do(ctx context.Context, verb, name string, operation func(conte
 	defer cancel()
 	defer b.transport.CloseIdleConnections()
 	err := operation(ctx)
+	if minio.ToErrorResponse(err).StatusCode == http.StatusForbidden && b.keys != nil && b.keys.missing() != nil {
+		err = fmt.Errorf("%w (%w)", err, b.keys.missing())
+	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("not done within %s (etcd-s3-timeout)", b.timeout)
 	}
@@ -127,10 +74,22 @@ func (b *bucket) remove(ctx context.Context, name string) error {
 	})
 }
 
-func (b *bucket) onDemand(ctx context.Context, name string) (marked bool, err error) {
+func (b *bucket) onDemand(ctx context.Context, name string) (bool, error) {
+	return b.marked(ctx, name, onDemandKey)
+}
+
+func (b *bucket) whole(ctx context.Context, name string) (bool, error) {
+	checked, err := b.marked(ctx, name, checkedKey)
+	if err == nil && !checked {
+		err = errUnchecked
+	}
+	return checked, err
+}
+
+func (b *bucket) marked(ctx context.Context, name, key string) (marked bool, err error) {
 	err = b.do(ctx, "read", name, func(ctx context.Context) error {
 		object, err := b.client.StatObject(ctx, b.name, b.prefix+name, minio.StatObjectOptions{})
-		marked = object.Metadata.Get("X-Amz-Meta-"+onDemandKey) != ""
+		marked = object.Metadata.Get("X-Amz-Meta-"+key) != ""
 		return err
 	})
 	return marked, err
@@ -139,11 +98,11 @@ func (b *bucket) onDemand(ctx context.Context, name string) (marked bool, err er
 // upload copies the local snapshot at path. The service checks each part against its MD5.
 func (b *bucket) upload(ctx context.Context, path string, file File, onDemand bool, report etcdfile.Reporter) (File, error) {
 	options := minio.PutObjectOptions{
-		ContentType: "application/octet-stream", SendContentMd5: true,
+		ContentType: "application/octet-stream", SendContentMd5: true, UserMetadata: map[string]string{checkedKey: "true"},
 		Progress: &meterReader{meter: etcdfile.NewMeter(ctx, "uploading", file.Size, report)},
 	}
 	if onDemand {
-		options.UserMetadata = map[string]string{onDemandKey: "true"}
+		options.UserMetadata[onDemandKey] = "true"
 	}
 	file.Location = b.location(file.Name)
 	return file, b.do(ctx, "upload", file.Name, func(ctx context.Context) error {

@@ -62,6 +62,14 @@ func (d directory) onDemand(_ context.Context, name string) (bool, error) {
 	return err == nil, err
 }
 
+func (d directory) whole(ctx context.Context, name string) (bool, error) {
+	err := etcdfile.VerifySnapshot(ctx, d.path(name), nil)
+	if err == nil || etcdfile.IsDamage(err) {
+		return err == nil, nil
+	}
+	return false, cmp.Or(ctx.Err(), errUnchecked)
+}
+
 // freeName never returns a name in use: two snapshots within a second are dated a second apart.
 func (d directory) freeName(series string, now time.Time) string {
 	for ; ; now = now.Add(time.Second) {
@@ -115,7 +123,7 @@ func (f *partialFile) fill(ctx context.Context, db datastore.Database, report et
 func (f *partialFile) publish(ctx context.Context, markOnDemand bool, report etcdfile.Reporter) (File, error) {
 	synced := make(chan error, 1)
 	go func() { synced <- f.file.Sync() }()
-	err := errors.Join(etcdfile.CheckSnapshot(ctx, f.file.Name(), report), <-synced, f.file.Close())
+	err := errors.Join(etcdfile.VerifySnapshot(ctx, f.file.Name(), report), <-synced, f.file.Close())
 	if err == nil && markOnDemand {
 		err = atomicfile.Write(f.dir.marker(f.name), nil, 0o600)
 	}

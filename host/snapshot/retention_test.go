@@ -40,6 +40,30 @@ func TestRetentionKeepsTheNewestOfOneSeries(t *testing.T) {
 	}
 }
 
+func TestPruningNeverTradesAWholeSnapshotForADamagedOne(t *testing.T) {
+	const whole, damaged, unchecked = 0, 1, 2
+	random := rand.New(rand.NewPCG(7, 8))
+	for range 2000 {
+		var series []File
+		states := map[string]int{}
+		for second := range int64(random.IntN(9)) {
+			file := File{Name: fileName("snap-a", time.Unix(second, 0)), Created: time.Unix(second, 0)}
+			series, states[file.Name] = append(series, file), random.IntN(3)
+		}
+		keep := 1 + random.IntN(4)
+		gone, err := expendable(series, keep, "", func(name string) (bool, error) {
+			return states[name] == whole, map[int]error{unchecked: errUnchecked}[states[name]]
+		})
+		for i, file := range series {
+			newer := series[i+1:]
+			newerWhole := slices.DeleteFunc(slices.Clone(newer), func(f File) bool { return states[f.Name] != whole })
+			if want := len(newerWhole) >= keep || states[file.Name] == damaged && len(newer) >= keep; err != nil || slices.Contains(gone, file) != want {
+				t.Fatalf("keeping %d of %v deletes %v: %v", keep, states, gone, err)
+			}
+		}
+	}
+}
+
 func FuzzParseName(f *testing.F) {
 	for _, name := range []string{"on-demand-a-1700000000.zip", "a-b-01", "../a-b-1", ".a-b-1", "notes.txt"} {
 		f.Add(name)

@@ -13,7 +13,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/robfig/cron/v3"
 
-	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/datastore"
@@ -32,19 +31,21 @@ type Saver struct {
 	schedule cron.Schedule // nil if there are no scheduled snapshots
 	log      *slog.Logger
 	saving   chan struct{} // holds a value during a save
+	checked  checkedFiles  // used during a save
 	saved    func()        // called after each local save; set before the first
 
 	lastSuccess *prometheus.GaugeVec
 	failures    *prometheus.CounterVec
 
-	mu      sync.Mutex // guards the rest
-	newest  time.Time  // of the local snapshots; zero if there is none
-	failure error      // of the latest scheduled snapshot
+	mu           sync.Mutex // guards the rest
+	newest       time.Time  // of the local snapshots; zero if there is none
+	scheduledErr error      // of the latest scheduled snapshot
+	onDemandErr  error      // of the latest one by hand, until a later save has done what that could not
 }
 
 // NewSaver checks the settings, so that a mistake shows at start and not at the first snapshot.
 func NewSaver(cfg *config.Config, dir datadir.Dir, store *datastore.Store, metrics prometheus.Registerer, log *slog.Logger) (*Saver, error) {
-	s := &Saver{store: store, dir: dir, settings: SettingsOf(cfg), log: log, saving: make(chan struct{}, 1), saved: func() {}}
+	s := &Saver{store: store, dir: dir, settings: SettingsOf(cfg), log: log, saving: make(chan struct{}, 1), saved: func() {}, checked: checkedFiles{}}
 	s.lastSuccess = prometheus.NewGaugeVec(prometheus.GaugeOpts{
 		Name: "postern_snapshot_last_success_timestamp_seconds", Help: "When this server last stored a snapshot.",
 	}, []string{"location"})
@@ -87,30 +88,66 @@ type Event struct {
 	Warning  string             `json:"warning,omitempty"`
 }
 
+// A job is one snapshot on its way to the directory and to S3.
+type job struct {
+	settings  Settings
+	scheduled bool
+	send      func(Event)
+	file      File // zero until it is in the directory
+}
+
+// uploadError is the failure of a job whose local file is whole.
+type uploadError struct{ error }
+
+func (e uploadError) Unwrap() error { return e.error }
+
 // Save takes a snapshot by hand. No schedule ever prunes it. If the upload fails, the local file stays.
 func (s *Saver) Save(ctx context.Context, settings Settings, send func(Event)) error {
 	settings.Node = s.settings.Node
-	return s.save(ctx, settings, false, send)
-}
-
-func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, send func(Event)) error {
 	if !s.store.Embedded() {
 		return datastore.ErrExternal
 	}
 	if _, _, ok := parseName(fileName(settings.series(), time.Now())); !ok {
 		return fmt.Errorf("%.80q cannot start a snapshot's name; use no slash, and no dot at the start", settings.EtcdSnapshotName)
 	}
-	archive, err := NewArchive(settings)
-	if err != nil {
+	if _, err := NewArchive(settings); err != nil {
 		return err
 	}
+	return s.attempt(ctx, &job{settings: settings, send: send})
+}
+
+// attempt does what is left of a job, and records the outcome for the log and the status.
+func (s *Saver) attempt(ctx context.Context, j *job) error {
 	select {
 	case s.saving <- struct{}{}:
 		defer func() { <-s.saving }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	report := func(p etcdfile.Progress) { send(Event{Progress: &p}) }
+	err := s.save(ctx, j)
+	if ctx.Err() != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if j.scheduled {
+		s.scheduledErr = err
+	}
+	switch {
+	case err != nil && j.scheduled:
+		s.log.Error("A scheduled snapshot failed", "error", err)
+	case err != nil:
+		s.log.Error("An on-demand snapshot failed", "error", err)
+		s.onDemandErr = err
+	case j.scheduled || j.settings.EtcdS3 || !errors.As(s.onDemandErr, &uploadError{}):
+		s.onDemandErr = nil
+	}
+	return err
+}
+
+func (s *Saver) save(ctx context.Context, j *job) error {
+	archive := &Archive{settings: j.settings, local: directory(j.settings.EtcdSnapshotDir), checked: s.checked}
+	report := func(p etcdfile.Progress) { j.send(Event{Progress: &p}) }
 	// stored records the outcome at one destination. Old snapshots go only once the new one is safe there.
 	stored := func(p destination, label string, file File, err error) error {
 		if err != nil {
@@ -119,27 +156,37 @@ func (s *Saver) save(ctx context.Context, settings Settings, scheduled bool, sen
 		}
 		s.lastSuccess.WithLabelValues(label).SetToCurrentTime()
 		s.log.Info("Saved a snapshot", "location", file.Location, "bytes", file.Size)
-		if send(Event{Saved: &file}); scheduled {
+		if j.send(Event{Saved: &file}); j.scheduled {
 			_, err = archive.prune(ctx, p, file.Name)
 		}
 		return err
 	}
-	mark := !scheduled && settings.series() == s.settings.series()
-	file, err := s.saveLocally(ctx, archive, mark, send, report)
-	localErr := stored(archive.local, "local", file, err)
-	if err != nil || archive.remote == nil {
+	var err, localErr error
+	if j.file.Name == "" {
+		mark := !j.scheduled && j.settings.series() == s.settings.series()
+		j.file, err = s.saveLocally(ctx, archive, mark, j.send, report)
+		localErr = stored(archive.local, "local", j.file, err)
+	}
+	if err != nil || !j.settings.EtcdS3 {
 		return localErr
 	}
-	uploaded, err := archive.remote.upload(ctx, archive.local.path(file.Name), file, !scheduled, report)
+	// Only now, so that no fault of S3's settings costs the local snapshot.
+	var uploaded File
+	if archive.remote, err = newBucket(j.settings); err == nil {
+		uploaded, err = archive.remote.upload(ctx, archive.local.path(j.file.Name), j.file, !j.scheduled, report)
+	}
 	if err != nil {
-		err = fmt.Errorf("%w; the snapshot is kept at %s", err, file.Location)
+		err = uploadError{fmt.Errorf("%w; the snapshot is kept at %s", err, j.file.Location)}
 	}
 	return errors.Join(localErr, stored(archive.remote, "s3", uploaded, err))
 }
 
 func (s *Saver) saveLocally(ctx context.Context, archive *Archive, markOnDemand bool, send func(Event), report etcdfile.Reporter) (file File, err error) {
 	defer func() {
-		if err != nil {
+		if errors.As(err, new(*etcdfile.PageError)) {
+			err = fmt.Errorf("no snapshot was saved, since %s is damaged: %w; earlier snapshots are kept. "+
+				"If other servers run, replace this one; otherwise restore a snapshot (docs/recovery.md)", etcdfile.DatabasePath(s.dir.Etcd()), err)
+		} else if err != nil {
 			err = fmt.Errorf("save a snapshot in %s: %w", archive.local, err)
 		}
 	}()
@@ -191,47 +238,27 @@ func device(path string) uint64 {
 	return uint64(info.Sys().(*syscall.Stat_t).Dev) //nolint:unconvert // its type differs among systems
 }
 
-// Run takes the scheduled snapshots until ctx ends.
-func (s *Saver) Run(ctx context.Context) {
-	if s.schedule == nil {
-		return
-	}
-	for due := s.schedule.Next(time.Now()); !due.IsZero(); {
-		// Short waits follow the wall clock through a suspend or a correction.
-		if !background.Pause(ctx, min(time.Until(due.Round(0)), time.Minute)) {
-			return
-		}
-		if time.Now().Before(due.Round(0)) {
-			continue
-		}
-		err := s.save(ctx, s.settings, true, func(Event) {})
-		if err != nil && ctx.Err() == nil {
-			s.log.Error("A scheduled snapshot failed", "error", err)
-		}
-		s.mu.Lock()
-		s.failure = err
-		s.mu.Unlock()
-		due = s.schedule.Next(time.Now())
-	}
-}
-
-func (s *Saver) latest() (newest time.Time, failure error) {
+func (s *Saver) latest() time.Time {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.newest, s.failure
+	return s.newest
 }
 
-// Report says when the last snapshot was taken, or why the last scheduled one failed.
+// Report says when the last snapshot was taken, or why the last scheduled one failed, and why one by hand did.
 func (s *Saver) Report(context.Context) []health.Item {
 	if !s.store.Embedded() {
 		return nil
 	}
-	newest, failure := s.latest()
-	item := health.Item{Name: "latest", Detail: "none yet", Healthy: failure == nil}
-	if failure != nil {
-		item.Detail = failure.Error()
-	} else if !newest.IsZero() {
-		item.Detail = newest.Format(time.RFC3339)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	items := []health.Item{{Name: "latest", Detail: "none yet", Healthy: s.scheduledErr == nil}}
+	if s.scheduledErr != nil {
+		items[0].Detail = s.scheduledErr.Error()
+	} else if !s.newest.IsZero() {
+		items[0].Detail = s.newest.Format(time.RFC3339)
 	}
-	return []health.Item{item}
+	if s.onDemandErr != nil {
+		items = append(items, health.Item{Name: onDemandName, Detail: s.onDemandErr.Error()})
+	}
+	return items
 }

@@ -4,20 +4,44 @@ package snapshot
 
 import (
 	"context"
-	"encoding/pem"
-	"net/http"
-	"net/http/httptest"
+	"crypto/sha256"
+	"errors"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
+	bolt "go.etcd.io/bbolt"
 
 	"github.com/postern-project/postern/host/datastore/storetest"
 	"github.com/postern-project/postern/host/token"
 )
+
+// damagePage zeroes the root page of a snapshot's keys and mends the checksum, as if the database had been damaged before the save.
+func damagePage(t *testing.T, path string) {
+	t.Helper()
+	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true})
+	must(t, err)
+	var offset int
+	must(t, db.View(func(tx *bolt.Tx) error {
+		offset = int(tx.Bucket([]byte("key")).Root()) * db.Info().PageSize
+		return nil
+	}), db.Close())
+	file, err := os.ReadFile(path)
+	must(t, err)
+	database := file[:len(file)-sha256.Size]
+	clear(database[offset:][:os.Getpagesize()])
+	sum := sha256.Sum256(database)
+	must(t, os.WriteFile(path, append(database, sum[:]...), 0o600))
+}
+
+func must(t *testing.T, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
 
 func TestSaving(t *testing.T) {
 	server := storetest.Started(t, "one")
@@ -32,11 +56,11 @@ func TestSaving(t *testing.T) {
 		return saver, archive
 	}
 	save := func(t *testing.T, saver *Saver, scheduled bool) (name string) {
-		err := saver.save(t.Context(), saver.settings, scheduled, func(e Event) {
+		err := saver.attempt(t.Context(), &job{settings: saver.settings, scheduled: scheduled, send: func(e Event) {
 			if e.Saved != nil {
 				name = e.Saved.Name
 			}
-		})
+		}})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -69,6 +93,21 @@ func TestSaving(t *testing.T) {
 			t.Fatalf("have %v, want %v", got, want)
 		}
 	})
+	t.Run("damaged snapshots do not count towards the retention", func(t *testing.T) {
+		saver, archive := setUp(t, "--etcd-snapshot-retention=2")
+		good, bad := save(t, saver, true), save(t, saver, true)
+		damagePage(t, archive.local.path(bad))
+		_, err := archive.Verify(t.Context(), bad, token.Token{}, nil)
+		storetest.Refused(t, err, "is damaged", "holds only zeros")
+		newer := save(t, saver, true)
+		deleted, err := archive.Prune(t.Context())
+		if got := names(archive); err != nil || len(deleted) > 0 || !slices.Equal(got, []string{good, bad, newer}) {
+			t.Fatalf("have %v after pruning %v: %v", got, deleted, err)
+		}
+		if want := []string{newer, save(t, saver, true)}; !slices.Equal(names(archive), want) {
+			t.Fatalf("have %v, want %v", names(archive), want)
+		}
+	})
 	t.Run("one unknown name deletes nothing", func(t *testing.T) {
 		saver, archive := setUp(t)
 		name := save(t, saver, false)
@@ -86,25 +125,9 @@ func TestSaving(t *testing.T) {
 		}
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		err := saver.save(ctx, saver.settings, true, func(Event) { cancel() })
+		err := saver.attempt(ctx, &job{settings: saver.settings, scheduled: true, send: func(Event) { cancel() }})
 		if entries, _ := os.ReadDir(string(archive.local)); err == nil || len(entries) != 1 || entries[0].Name() != before {
 			t.Fatalf("left %v: %v", entries, err)
-		}
-	})
-	t.Run("S3 over TLS needs its CA, and a refusal keeps the file", func(t *testing.T) {
-		s3 := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) }))
-		defer s3.Close()
-		ca := filepath.Join(t.TempDir(), "ca.crt")
-		text := "\ufeff" + strings.ReplaceAll(string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: s3.Certificate().Raw})), "\n", "\r\n")
-		if err := os.WriteFile(ca, []byte(text), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		for arg, want := range map[string]string{"--debug=false": "x509", "--etcd-s3-endpoint-ca=" + ca: "Access Denied", "--etcd-s3-skip-ssl-verify": "Access Denied"} {
-			saver, archive := setUp(t, arg, "--etcd-s3", "--etcd-s3-bucket=bucket", "--etcd-s3-endpoint="+s3.Listener.Addr().String())
-			storetest.Refused(t, saver.Save(t.Context(), saver.settings, func(Event) {}), want, "is kept at file://")
-			if len(names(archive)) != 1 {
-				t.Fatal("the local file is gone")
-			}
 		}
 	})
 }
