@@ -72,15 +72,18 @@ func printRevocation(w io.Writer, r join.Revocation) error {
 	for _, secret := range r.Secrets {
 		lines = append(lines, "  "+secret)
 	}
-	cure := map[string]string{"server token": "postern token rotate", "agent token": "postern token rotate --agent"}
+	cure := map[string]string{
+		"server token": "It cannot be changed, and gives out the CA keys: move to a new cluster.",
+		"agent token":  "To end it, set a new agent-token on each server and restart them one by one.",
+	}
 	switch {
 	case r.JoinedWith == "":
 		lines = append(lines, "No record says which token it joined with, or that it ever did: check the name. A token on its disk may still be valid.")
 	case !r.TokenValid:
 		lines = append(lines, "The token that it joined with ("+r.JoinedWith+") is no longer valid.")
 	default:
-		lines = append(lines, fmt.Sprintf("The token that it joined with (%s) is still valid, and joins other machines. End it with: %s",
-			r.JoinedWith, cmp.Or(cure[r.JoinedWith], "postern token delete "+r.JoinedWith)))
+		lines = append(lines, fmt.Sprintf("The token that it joined with (%s) is still valid, and joins other machines. %s",
+			r.JoinedWith, cmp.Or(cure[r.JoinedWith], "End it with: postern token delete "+r.JoinedWith)))
 	}
 	for i, line := range lines {
 		lines[i] = plaintext.Line(line, maxCellSize)

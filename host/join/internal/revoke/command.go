@@ -95,7 +95,7 @@ func (c Commands) deny(ctx context.Context, name string) (none mirror.Entry[deny
 		return none, err
 	}
 	if record.Value.Server {
-		return none, fmt.Errorf("%s is a server, whose disk holds the CA keys; see \"A stolen server\" in docs/recovery.md", name)
+		return none, fmt.Errorf("%s is a server, whose disk holds the CA keys, so it cannot be revoked; to take it out of the cluster, run: postern member remove %[1]s", name)
 	}
 	node, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
