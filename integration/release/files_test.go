@@ -16,9 +16,8 @@ import (
 func TestReleasedPolicyRuns(t *testing.T) {
 	h := lab.New(t).Host(t, "author")
 	if *record {
-		needRelease(t)
-		writeTestdata(t, "policy.wasm.gz", h.Run(t, "gzip", "-9nc", filepath.Join(filepath.Dir(released.Path(t)), "policy.wasm")).OK(t))
-		h.Run(t, released.Path(t), "policy", "test", filepath.Join(filepath.Dir(released.Path(t)), "policy.wasm"), testdata("policy/cases.yaml")).OK(t)
+		writeTestdata(t, "policy.wasm.gz", h.Run(t, "gzip", "-9nc", filepath.Join(filepath.Dir(lab.Release.Path(t)), "policy.wasm")).OK(t))
+		h.Run(t, lab.Release.Path(t), "policy", "test", filepath.Join(filepath.Dir(lab.Release.Path(t)), "policy.wasm"), testdata("policy/cases.yaml")).OK(t)
 	}
 	module := h.WriteFile(t, "policy.wasm", h.Run(t, "gzip", "-dc", testdata("policy.wasm.gz")).OK(t))
 	h.Run(t, lab.Postern.Path(t), "policy", "test", "--timeout=5s", module, testdata("policy/cases.yaml")).OK(t)
@@ -35,8 +34,7 @@ func TestReleasedConfigFilesMeanTheSame(t *testing.T) {
 			return h.Run(t, build.Path(t), "config", "check", path, "-o", "json").OK(t)
 		}
 		if *record {
-			needRelease(t)
-			writeTestdata(t, "config/"+name+".json", check(released))
+			writeTestdata(t, "config/"+name+".json", check(lab.Release))
 		}
 		var want, got struct{ Settings, Policies []map[string]json.RawMessage }
 		must(t, json.Unmarshal([]byte(readFile(t, testdata("config/"+name+".json"))), &want), json.Unmarshal([]byte(check(lab.Postern)), &got))

@@ -18,12 +18,12 @@ import (
 func TestThreeServersUpgradeWithNoFailedDial(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
-	servers := []*lab.Server{onRelease(t, l.Host(t, "a")).StartServer(t, bare...)}
+	servers := []*lab.Server{onRelease(l.Host(t, "a")).StartServer(t, bare...)}
 	for _, name := range []string{"b", "c"} {
-		servers = append(servers, onRelease(t, l.Host(t, name)).JoinServer(t, servers[0], bare...))
+		servers = append(servers, onRelease(l.Host(t, name)).JoinServer(t, servers[0], bare...))
 	}
 	var pods []string
-	for _, h := range []*lab.Host{onRelease(t, l.Host(t, "old")), l.Host(t, "new")} {
+	for _, h := range []*lab.Host{onRelease(l.Host(t, "old")), l.Host(t, "new")} {
 		h.CutOff(t)
 		h.StartAgent(t, servers[0], "--disable-kubelet", "--debug=false").WaitReady(t)
 		servers[0].StandInNode(t, h)
@@ -94,9 +94,9 @@ spec:
 		server.WaitKubectl(t, h.Name, "logs", h.Name)
 		reachPod(t, server, h.Name)
 	}
-	addNode(onRelease(t, l.NodeHost(t, "old")))
+	addNode(onRelease(l.NodeHost(t, "old")))
 	// This also shows that a cluster made by today's build can go back.
-	restartAs(t, server.Process, released)
+	restartAs(t, server.Process, lab.Release)
 	addNode(l.NodeHost(t, "new"))
 	for from, to := range map[string]string{"old": "new", "new": "old"} {
 		ip := server.Kubectl(t, "get", "pod", to, "-o", "jsonpath={.status.podIP}").OK(t)

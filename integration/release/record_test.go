@@ -33,8 +33,8 @@ func TestNewClusterHasTheReleasedMetricsAndStoredFields(t *testing.T) {
 	}
 	_, hq, edge := storedHosts(t)
 	if *record {
-		onRelease(t, hq)
-		onRelease(t, edge)
+		onRelease(hq)
+		onRelease(edge)
 	}
 	server := hq.StartServer(t, with(bare, metricsFlag, "--certificate-lifetime="+longLifetime)...)
 	agent := edge.StartAgent(t, server, "--disable-kubelet", metricsFlag)

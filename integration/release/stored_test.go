@@ -82,9 +82,8 @@ func TestReleasedDataDirectoriesOpenAndCanGoBack(t *testing.T) {
 		hq.Postern(t, "etcd-snapshot", "verify", name, "--token="+lab.Token).OK(t)
 	})
 	t.Run("the release opens them again", func(t *testing.T) {
-		needRelease(t)
-		restartAs(t, agent.Process, released)
-		restartAs(t, server.Process, released)
+		restartAs(t, agent.Process, lab.Release)
+		restartAs(t, server.Process, lab.Release)
 		checkStoredCluster(t, server, original)
 	})
 }
