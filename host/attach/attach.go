@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/textfile"
 	"github.com/postern-project/postern/host/version"
 )
 
@@ -41,8 +42,18 @@ func RESTConfig(cfg *config.Config) (access *rest.Config, err error) {
 	return access, nil
 }
 
+const maxKubeconfigSize = 4 << 20
+
 // readKubeconfig never falls back on a pod's own credentials, as client-go's loader does for an empty file.
 func readKubeconfig(path string) (*rest.Config, error) {
+	// client-go sets no limit on the file, or on what its aliases expand to.
+	text, err := textfile.Read(path, maxKubeconfigSize)
+	if err == nil {
+		_, err = textfile.ParseYAML(path, text)
+	}
+	if err != nil {
+		return nil, err
+	}
 	file, err := (&clientcmd.ClientConfigLoadingRules{ExplicitPath: path}).Load()
 	if err != nil {
 		return nil, err

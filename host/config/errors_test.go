@@ -8,7 +8,7 @@ import (
 
 func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 	bomb := "policies:\n  a:\n    settings:\n      l0: &l0 [x, x, x, x, x, x, x, x]\n"
-	for i := 1; i < 20; i++ {
+	for i := 1; i < 5; i++ {
 		bomb += fmt.Sprintf("      l%d: &l%d [%s]\n", i, i, strings.Repeat(fmt.Sprintf("*l%d,", i-1), 8))
 	}
 	tokenFile := func(text string) host {
@@ -89,7 +89,8 @@ func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 		{file("policies:\n  a:\n    timeout: 1m"), "above the limit"},
 		{file("policies:\n  a:\n    memory-limit: 64"), "between 64Ki and 4Gi"},
 		{file("policies:\n  a:\n    sha256: abc"), "64 hex digits"},
-		{file("policies:\n  a:\n    settings: &s {self: *s}"), "nested more than"},
+		{file("policies:\n  a:\n    settings: &s {self: *s}"), "config.yaml:3: this alias stands inside"},
+		{file("policies: {a: {settings: " + strings.Repeat("{a: ", 40) + strings.Repeat("}", 42)), "nested more than"},
 		{file(bomb), "larger than the limit"},
 		{host{args: []string{"--token-file=absent"}}, "no such file"},
 		{tokenFile("\n"), "is empty"},

@@ -16,6 +16,7 @@ import (
 const (
 	maxFileSize = 1 << 20
 	maxDropIns  = 256
+	maxFileKeys = 1024
 )
 
 // findFiles lists the main file, if it exists, and then its drop-ins in name order.
@@ -59,16 +60,16 @@ func unreadable(err error) error {
 	return fmt.Errorf("cannot read the configuration: %w", err)
 }
 
-func readFile(path string) (tree, error) {
+func readFile(parser *textfile.YAMLParser, path string) (tree, error) {
 	text, err := textfile.Read(path, maxFileSize)
 	if err != nil {
 		return nil, unreadable(err)
 	}
-	return parseFile(path, text)
+	return parseFile(parser, path, text)
 }
 
-func parseFile(path string, text []byte) (tree, error) {
-	documents, err := textfile.ParseYAML(path, text)
+func parseFile(parser *textfile.YAMLParser, path string, text []byte) (tree, error) {
+	documents, err := parser.Parse(path, text)
 	if err != nil {
 		return nil, err
 	}
@@ -83,6 +84,9 @@ func parseFile(path string, text []byte) (tree, error) {
 	given, err := entries(path, root, "<< takes key: value pairs")
 	if err != nil {
 		return nil, err
+	}
+	if len(given) > maxFileKeys {
+		return nil, given[maxFileKeys].at.errorf("more than %d keys; is it the right file?", maxFileKeys)
 	}
 	layer := tree{}
 	var faults []error

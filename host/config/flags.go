@@ -105,7 +105,8 @@ func newSetting(at origin, texts ...string) setting {
 }
 
 func (s *setting) add(text string, at origin) {
-	if text = strings.TrimSpace(text); text != "" {
+	// One value past the limit is enough to refuse the list.
+	if text = strings.TrimSpace(text); text != "" && len(s.Values) <= maxListSize {
 		s.Values = append(s.Values, value{text, at})
 	}
 }

@@ -23,7 +23,7 @@ func FuzzFile(f *testing.F) {
 		if err != nil {
 			return
 		}
-		layer, err := parseFile("f", text)
+		layer, err := parseFile(new(textfile.YAMLParser), "f", text)
 		c := &Config{Role: RoleServer, given: map[string]setting{}}
 		if merged := koanf.New("/"); err == nil && overlay(merged, layer) == nil {
 			err = c.decode(merged.Raw())

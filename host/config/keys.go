@@ -164,7 +164,7 @@ type value struct {
 
 // setting is what one layer says about a key. No values means the default.
 type setting struct {
-	Values []value
+	Values []value `copy:"shallow"` // koanf copies a layer several times, and a deep copy is slow
 	At     origin
 }
 

@@ -12,6 +12,8 @@ import (
 	"github.com/knadh/koanf/providers/confmap"
 	"github.com/knadh/koanf/v2"
 	"github.com/spf13/pflag"
+
+	"github.com/postern-project/postern/host/textfile"
 )
 
 // DefaultFile is read, with its drop-ins, unless --config names another.
@@ -101,8 +103,9 @@ func (c *Config) merge() (tree, error) {
 	}
 	// A module's name may hold a dot, but no slash.
 	merged := koanf.New("/")
+	var parser textfile.YAMLParser
 	for _, path := range c.files {
-		layer, err := readFile(path)
+		layer, err := readFile(&parser, path)
 		if err != nil {
 			return nil, err
 		}

@@ -58,7 +58,9 @@ func (k *key) splitValues(values []value) []value {
 	var all []value
 	for _, v := range values {
 		for _, text := range split(v.Text) {
-			all = append(all, value{text, v.At})
+			if all = append(all, value{text, v.At}); len(all) > maxListSize {
+				return all
+			}
 		}
 	}
 	return all

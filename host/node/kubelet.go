@@ -17,6 +17,7 @@ import (
 	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/textfile"
 )
 
 // kubeletConfig is the part of KubeletConfiguration that we set. The format's
@@ -133,7 +134,7 @@ func kubeletFlags(cfg *config.Config, self nodeinfo.Description, files agent.Fil
 	if file := flags.Value("config"); file != "" {
 		// In the place of ours it would drop the certificates, so it becomes a drop-in above ours.
 		flags.Set("config-dir", l.etc("kubelet.d"))
-		text, err := os.ReadFile(file)
+		text, err := textfile.Read(file, maxUserFileSize)
 		if err == nil {
 			err = atomicfile.Write(filepath.Join(l.etc("kubelet.d"), "kubelet-arg.conf"), text, 0o600)
 		}

@@ -24,6 +24,7 @@ import (
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/podnet"
 	"github.com/postern-project/postern/host/process"
+	"github.com/postern-project/postern/host/textfile"
 )
 
 // userCNIBinDir is where other CNIs install their programs.
@@ -164,7 +165,7 @@ func (f *findings) checkSettings(cfg *config.Config) {
 		taints[[2]string{t.Key, t.Effect}] = true
 	}
 	if cfg.ResolvConf != "" {
-		if _, err := os.ReadFile(cfg.ResolvConf); err != nil {
+		if _, err := readResolverFile(cfg.ResolvConf); err != nil {
 			f.add("resolv-conf: %v; name a resolver file, or unset the key to use the host's", err)
 		}
 	}
@@ -172,7 +173,7 @@ func (f *findings) checkSettings(cfg *config.Config) {
 	if file := flags.Value("config"); file != "" {
 		if flags.Value("config-dir") != "" {
 			f.add("kubelet-arg has both config and config-dir: move %s into that directory, with a name that ends in .conf", file)
-		} else if _, err := os.ReadFile(file); err != nil {
+		} else if _, err := textfile.Read(file, maxUserFileSize); err != nil {
 			f.add("kubelet-arg config: %v; name a KubeletConfiguration file", err)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"os"
 	"strings"
@@ -37,7 +38,7 @@ func (n *Node) findResolver(ctx context.Context, work *sync.WaitGroup) (string, 
 func awaitNameServer(ctx context.Context, candidates []string, own string) error {
 	return retry.Do(ctx, retry.Policy{Pause: 250 * time.Millisecond, MaxPause: 10 * time.Second}, func() error {
 		for _, candidate := range candidates {
-			text, _ := os.ReadFile(candidate)
+			text, _ := readResolverFile(candidate)
 			if kept, usable, _ := withoutLocalServers(string(text)); usable > 0 {
 				return atomicfile.Write(own, []byte(kept), 0o644)
 			}
@@ -52,7 +53,7 @@ func awaitNameServer(ctx context.Context, candidates []string, own string) error
 func podResolver(candidates []string, own string, node netip.Addr) (file string, guessed bool, err error) {
 	first := ""
 	for i, candidate := range candidates {
-		text, _ := os.ReadFile(candidate)
+		text, _ := readResolverFile(candidate)
 		kept, usable, dropped := withoutLocalServers(string(text))
 		switch {
 		case usable > 0 && dropped == 0:
@@ -81,4 +82,21 @@ func withoutLocalServers(text string) (kept string, usable, dropped int) {
 		out.WriteString(strings.TrimRight(line, "\r\n") + "\n")
 	}
 	return out.String(), usable, dropped
+}
+
+// maxUserFileSize bounds a resolver file, or a kubelet's configuration, that the operator names.
+const maxUserFileSize = 1 << 20
+
+// readResolverFile takes any bytes in a comment, as the C library does.
+func readResolverFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxUserFileSize+1))
+	if len(text) > maxUserFileSize {
+		return nil, fmt.Errorf("%s: larger than the limit of %d bytes", path, maxUserFileSize)
+	}
+	return text, err
 }

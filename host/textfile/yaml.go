@@ -22,7 +22,22 @@ var (
 
 // ParseYAML returns the root of each document in decoded text that is not
 // empty. Its errors start with name:line, and quote none of the text.
+//
+// It refuses aliases that loop or that expand beyond its limits, so a caller may walk or decode the result freely.
 func ParseYAML(name string, text []byte) ([]*yaml.Node, error) {
+	return new(YAMLParser).Parse(name, text)
+}
+
+// A YAMLParser holds several files to the limits that [ParseYAML] sets for one.
+type YAMLParser struct{ total size }
+
+// Parse is [ParseYAML].
+func (p *YAMLParser) Parse(name string, text []byte) ([]*yaml.Node, error) {
+	if err := checkMarks(name, text); err != nil {
+		return nil, err
+	}
+	counter := counter{name, &p.total, map[*yaml.Node]size{}}
+	p.total.text += int64(len(text)) // comments take time too
 	if line := firstMatch(text, oddBlank); line > 0 {
 		return nil, fmt.Errorf("%s:%d: holds a no-break space, as text copied from a web page often does; use plain blanks", name, line)
 	}
@@ -33,6 +48,9 @@ func ParseYAML(name string, text []byte) ([]*yaml.Node, error) {
 			return documents, nil
 		} else if err != nil {
 			return nil, explainYAML(name, text, err)
+		}
+		if err := counter.count(&document); err != nil {
+			return nil, err
 		}
 		if len(document.Content) > 0 && document.Content[0].ShortTag() != "!!null" {
 			documents = append(documents, document.Content[0])
