@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -34,7 +32,8 @@ func configCheckCommand() *cobra.Command {
 		Short: "Check a server's or an agent's configuration, and show where each value comes from",
 		Long: `Read the file, its drop-ins, the POSTERN_* variables and any flag of postern server,
 as a start would, and print each key that is set with its source. Secrets are hidden.
-Nothing is started or written. The exit status is 1 if a start would be refused.`,
+Each policy is loaded with its settings, and fetched if it has a source. Nothing is started
+or changed. The exit status is 1 if a start or a policy would be refused.`,
 		Example: `  postern config check
   postern config check --role agent agent.yaml
   postern config check --config server.yaml --egress-selector-mode pod -o json`,
@@ -80,22 +79,12 @@ type checkedConfig struct {
 	Warnings []string         `json:"warnings"`
 }
 
-// checkedPolicy leaves out the module's own settings, which may hold secrets.
-type checkedPolicy struct {
-	Name        string            `json:"name"`
-	Mode        config.PolicyMode `json:"mode"`
-	OnFailure   config.OnFailure  `json:"onFailure"`
-	Timeout     string            `json:"timeout"`
-	MemoryLimit int64             `json:"memoryLimit"`
-	SHA256      string            `json:"sha256,omitempty"`
-}
-
 func printConfig(cmd *cobra.Command, cfg *config.Config) error {
-	checked := checkedConfig{cfg.Role, append([]string{}, cfg.Files()...), cfg.Settings(), []checkedPolicy{}, append([]string{}, cfg.Warnings...)}
-	for _, name := range slices.Sorted(maps.Keys(cfg.Policies)) {
-		p := cfg.Policies[name]
-		checked.Policies = append(checked.Policies, checkedPolicy{name, p.Mode, p.OnFailure, p.Timeout.String(), p.MemoryLimit, p.SHA256})
+	policies, err := checkPolicies(cmd, cfg)
+	if err != nil {
+		return err
 	}
+	checked := checkedConfig{cfg.Role, append([]string{}, cfg.Files()...), cfg.Settings(), policies, append([]string{}, cfg.Warnings...)}
 	for _, warning := range cfg.Warnings {
 		warn(cmd, warning)
 	}
@@ -110,7 +99,7 @@ func printChecked(w io.Writer, c checkedConfig) error {
 		}
 	}
 	for _, p := range c.Policies {
-		rows = append(rows, []string{"policies." + p.Name, fmt.Sprintf("%s, on-failure %s, timeout %s", p.Mode, p.OnFailure, p.Timeout), ""})
+		rows = append(rows, []string{"policies." + p.Name, fmt.Sprintf("%s, on-failure %s, timeout %s", p.Mode, p.OnFailure, p.Timeout), string(p.Origin)})
 	}
 	if len(rows) > 0 {
 		if err := printTable(w, []string{"KEY", "VALUE", "SOURCE"}, rows); err != nil {

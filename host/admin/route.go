@@ -20,8 +20,13 @@ type line[T any] struct {
 
 // JSON returns a route that Call reaches. The handler's error arrives at the caller as text.
 func JSON[In, Out any](pattern string, handle func(context.Context, In) (Out, error)) Route {
+	return LargeJSON(pattern, maxRequestSize, handle)
+}
+
+// LargeJSON is JSON for requests of up to limit bytes.
+func LargeJSON[In, Out any](pattern string, limit int64, handle func(context.Context, In) (Out, error)) Route {
 	return Route{Pattern: pattern, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		in, ok := readRequest[In](w, r)
+		in, ok := readRequest[In](w, r, limit)
 		if !ok {
 			return
 		}
@@ -43,7 +48,7 @@ func JSON[In, Out any](pattern string, handle func(context.Context, In) (Out, er
 // goroutine, for each item; its context ends when the client or the server goes.
 func Stream[In, Item any](pattern string, handle func(ctx context.Context, in In, send func(Item) error) error) Route {
 	return Route{Pattern: pattern, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		in, ok := readRequest[In](w, r)
+		in, ok := readRequest[In](w, r, maxRequestSize)
 		if !ok {
 			return
 		}
@@ -66,9 +71,9 @@ func Stream[In, Item any](pattern string, handle func(ctx context.Context, in In
 	})}
 }
 
-func readRequest[In any](w http.ResponseWriter, r *http.Request) (in In, ok bool) {
+func readRequest[In any](w http.ResponseWriter, r *http.Request, limit int64) (in In, ok bool) {
 	// Only once the body is read to its end does net/http notice a client that leaves.
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequestSize))
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
 	if err == nil && len(body) > 0 {
 		err = json.Unmarshal(body, &in)
 	}

@@ -46,11 +46,12 @@ func serverModules(cfg *config.Config) []fx.Option {
 		join.Module,
 		roster.Module,
 		roster.Enlist,
+		policy.Installs,
 		nodesync.Module,
 
 		controlplane.Module,
 		controlplane.Components,
-		fx.Provide(self),
+		fx.Provide(self, func(r *roster.Roster) policy.Servers { return serverNames{r} }),
 		fx.Invoke(awaitSync),
 	})
 	if cfg.DisableAgent {
@@ -71,6 +72,17 @@ var routing = []fx.Option{
 	attendance.Module,
 	health.Ready,
 	fx.Invoke(announceServer),
+}
+
+type serverNames struct{ roster *roster.Roster }
+
+func (s serverNames) Self() string { return s.roster.Self().ID }
+
+func (s serverNames) Live() (names []string) {
+	for _, server := range s.roster.Live() {
+		names = append(names, server.ID)
+	}
+	return names
 }
 
 func self(cfg *config.Config, node nodeinfo.Description) egress.Self {

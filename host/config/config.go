@@ -102,6 +102,7 @@ type Egress struct {
 	EgressControlPlaneSocket string            `key:"egress-controlplane-socket" kind:"path" shown:"egress-socket, with -cp before .sock" help:"The same for the API server's controlplane selection, which no node can attract"`
 	PluginsDir               string            `key:"plugins-dir" kind:"path" default:"/etc/postern/plugins" help:"Directory of custom *.wasm policies; it may be absent"`
 	Policies                 map[string]Policy `key:"policies" help:"Options of each custom policy, by module name; files only, and SIGHUP rereads it"`
+	PolicyKeys               []string          `key:"policy-keys" kind:"path" help:"Files of cosign public keys; if set, only policies signed with one of them load; SIGHUP rereads it"`
 	AccessLog                string            `key:"access-log" kind:"output" help:"File that gets one JSON line for each connection, or - for standard output"`
 }
 

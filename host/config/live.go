@@ -20,8 +20,8 @@ import (
 // reloads it on SIGHUP.
 var Module = fx.Module("config", fx.Provide(NewLive), fx.Invoke(reloadOnHangup))
 
-// Live is the configuration of a running process. Only egress-selector-mode
-// and policies ever change in it.
+// Live is the configuration of a running process. Only egress-selector-mode,
+// policies and policy-keys ever change in it.
 type Live struct {
 	current atomic.Pointer[Config]
 
@@ -47,12 +47,12 @@ func (l *Live) OnChange(fn func(*Config)) {
 	l.listeners = append(l.listeners, fn)
 }
 
-// Apply puts the mode and policies of next in force and tells the listeners.
+// Apply puts the mode, the policies and their keys of next in force and tells the listeners.
 func (l *Live) Apply(next *Config) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	merged := *l.Current()
-	merged.EgressSelectorMode, merged.Policies = next.EgressSelectorMode, next.Policies
+	merged.EgressSelectorMode, merged.Policies, merged.PolicyKeys = next.EgressSelectorMode, next.Policies, next.PolicyKeys
 	l.current.Store(&merged)
 	for _, fn := range l.listeners {
 		fn(&merged)

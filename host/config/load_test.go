@@ -215,8 +215,8 @@ func TestPoliciesMergeByOption(t *testing.T) {
 	h := file("policies:\n  no.ssh: &base\n    mode: monitor\n    timeout: 20ms\n    settings: {ports: [22, 0644], on: True, why: ~}\n  other:\n    <<: *base\n    settings:\n  bare:\n")
 	h.files["config.yaml.d/a.yaml"] = "policies:\n  no.ssh:\n    mode: enforce\n    memory-limit: 16Mi\n"
 	equal(t, h.mustLoad(t).Policies, map[string]Policy{
-		"no.ssh": {Mode: PolicyEnforce, OnFailure: FailDeny, Timeout: 20 * time.Millisecond, MemoryLimit: 16 << 20, Settings: []byte(`{"on":true,"ports":[22,"0644"],"why":null}`)},
-		"other":  {Mode: PolicyMonitor, OnFailure: FailDeny, Timeout: 20 * time.Millisecond, MemoryLimit: 64 << 20},
+		"no.ssh": {Mode: PolicyEnforce, OnFailure: FailDeny, Timeout: 20 * time.Millisecond, MemoryLimit: 16 << 20, Settings: []byte(`{"on":true,"ports":[22,"0644"],"why":null}`), Existing: ExistingKeep},
+		"other":  {Mode: PolicyMonitor, OnFailure: FailDeny, Timeout: 20 * time.Millisecond, MemoryLimit: 64 << 20, Existing: ExistingKeep},
 		"bare":   DefaultPolicy(),
 	})
 }

@@ -22,7 +22,18 @@ type Policy struct {
 	MemoryLimit int64           // bytes
 	SHA256      string          // lower-case hex; empty means not pinned
 	Settings    json.RawMessage // a JSON object with sorted keys; nil if there are none
+	Source      PolicySource    // empty means the module's file
+	Existing    Existing
 }
+
+// Existing says what becomes of open connections when a module changes.
+type Existing string
+
+// ExistingKeep leaves them alone; ExistingClose closes those that the module now denies.
+const (
+	ExistingKeep  Existing = "keep"
+	ExistingClose Existing = "close"
+)
 
 // PolicyMode says whether a module's answers are acted on.
 type PolicyMode string
@@ -49,11 +60,11 @@ const (
 	maxPolicyMemory  = 4 << 30  // all that 32-bit WASM can address
 )
 
-var policyOptions = []string{"mode", "on-failure", "timeout", "memory-limit", "sha256", "settings"}
+var policyOptions = []string{"mode", "on-failure", "timeout", "memory-limit", "sha256", "settings", "source", "existing"}
 
 // DefaultPolicy returns the options of a module that policies does not list.
 func DefaultPolicy() Policy {
-	return Policy{Mode: PolicyEnforce, OnFailure: FailDeny, Timeout: 100 * time.Millisecond, MemoryLimit: 64 << 20}
+	return Policy{Mode: PolicyEnforce, OnFailure: FailDeny, Timeout: 100 * time.Millisecond, MemoryLimit: 64 << 20, Existing: ExistingKeep}
 }
 
 // readPolicies returns the policies key as a tree of module name, then option,
@@ -115,7 +126,7 @@ func decodePolicies(block tree) (map[string]Policy, error) {
 		given, _ := block[name].(tree)
 		for _, key := range policyOptions {
 			if option, _ := given[key].(value); option.Text != "" {
-				if err := policy.set(key, option.Text); err != nil {
+				if err := policy.Set(key, option.Text); err != nil {
 					return nil, option.At.errorf("policies.%s.%s: %w", name, key, err)
 				}
 			}
@@ -125,7 +136,8 @@ func decodePolicies(block tree) (map[string]Policy, error) {
 	return policies, nil
 }
 
-func (p *Policy) set(option, text string) (err error) {
+// Set gives an option the value that a config file spells as text; settings are a JSON object.
+func (p *Policy) Set(option, text string) (err error) {
 	switch option {
 	case "mode":
 		p.Mode = PolicyMode(strings.ToLower(text))
@@ -148,6 +160,11 @@ func (p *Policy) set(option, text string) (err error) {
 		}
 	case "settings":
 		p.Settings = json.RawMessage(text)
+	case "source":
+		p.Source, err = ParsePolicySource(text)
+	case "existing":
+		p.Existing = Existing(strings.ToLower(text))
+		return checkOneOf(string(p.Existing), []string{string(ExistingKeep), string(ExistingClose)})
 	}
 	return err
 }

@@ -1,18 +1,22 @@
-// Package policy decides the route of each connection: it asks the modules in
-// the plugins directory, in name order, and then the built-in one for the mode.
+// Package policy decides the route of each connection: it asks the custom
+// modules, in name order, and then the built-in one for the mode.
 package policy
 
 import (
+	"container/list"
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/policy/sandbox"
 	"github.com/postern-project/postern/modules"
@@ -57,6 +61,9 @@ type Chain struct {
 	current atomic.Pointer[generation] // nil before the first load
 	loaded  chan struct{}              // closed once current is set
 	cancel  context.CancelFunc
+	recent  recent
+	recheck chan struct{} // see [Chain.RecheckNeeded]
+	scanned chan struct{} // gets a value after each reload, for one reader
 
 	mu     sync.Mutex // one reload at a time; guards loader
 	loader loader
@@ -68,14 +75,17 @@ type generation struct {
 	directory error    // why the plugins directory cannot be read
 	mode      sdk.Mode // of the built-in
 	closed    bool
+	installed map[string]int // the last version of each installed module, or of its removal
 }
 
 // New returns a chain that follows live. It decides nothing before [Chain.Reload]
 // or [Chain.Watch] has loaded it. cacheDir is for compiled code, and may be empty.
 func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &Chain{log: log, loaded: make(chan struct{}), cancel: cancel}
+	c := &Chain{log: log, loaded: make(chan struct{}), cancel: cancel, recheck: make(chan struct{}, 1), scanned: make(chan struct{}, 1)}
+	c.recent.byKey = map[uint64]*list.Element{}
 	c.loader = loader{ctx: ctx, live: live, cacheDir: cacheDir, log: log, builtinBinary: modules.Binary}
+	c.loader.sources = sources{log: log, byName: map[string]*source{}}
 	live.OnChange(func(*config.Config) { c.Reload() })
 	return c
 }
@@ -83,23 +93,58 @@ func New(live *config.Live, cacheDir string, log *slog.Logger) *Chain {
 // Loaded is closed once the chain can decide.
 func (c *Chain) Loaded() <-chan struct{} { return c.loaded }
 
-// Decide returns the first answer other than pass, and counts each module's.
+// Decide returns the first answer other than pass, counts each module's, and
+// records the request. A module in monitor mode is asked afterwards.
 func (c *Chain) Decide(r *sdk.Request) Verdict {
-	return c.run(r, func(e *entry, step Step) { e.counters.record(c.log, r, step) })
+	return c.put(r, func(s *generation, q *question) (Verdict, bool) {
+		q.live, q.log = true, c.log
+		verdict, current := s.run(q, func(e *entry, step Step) { e.counters.record(c.log, r, step) })
+		if current {
+			c.recent.add(q.call.Key, q.facts, r.Time)
+		}
+		return verdict, current
+	})
 }
 
-// Explain is Decide with each module's part, and counts nothing.
+// Explain is Decide with each module's part. It counts and records nothing.
 func (c *Chain) Explain(r *sdk.Request) (Verdict, []Step) {
 	var steps []Step
-	verdict := c.run(r, func(_ *entry, step Step) { steps = append(steps, step) })
+	verdict := c.put(r, func(s *generation, q *question) (Verdict, bool) {
+		steps = nil
+		return s.run(q, func(_ *entry, step Step) { steps = append(steps, step) })
+	})
 	return verdict, steps
 }
 
-var buffers = sync.Pool{New: func() any { return new([]byte) }}
+// question is a request on its way through the chain.
+type question struct {
+	request sdk.Request
+	call    sandbox.Call
+	facts   []byte // the start of call.Request: all but the time
+	// live is set if a connection waits for the answer. Otherwise the question must leave no trace.
+	live bool
+	log  *slog.Logger // of a live question
+}
 
-func (c *Chain) run(r *sdk.Request, observe func(*entry, Step)) Verdict {
-	buffer := buffers.Get().(*[]byte)
-	defer buffers.Put(buffer)
+var (
+	questions = sync.Pool{New: func() any { return new(question) }}
+	keySeed   = maphash.MakeSeed()
+)
+
+// encode writes the time last, so that what comes before it is the same whenever the request is.
+func (q *question) encode(r *sdk.Request) {
+	at := sdk.Request{Time: r.Time}
+	q.request, q.live = *r, false
+	q.request.Time = time.Time{}
+	q.facts = q.request.AppendWire(q.call.Request[:0])
+	q.request.Time = at.Time
+	q.call = sandbox.Call{Request: at.AppendWire(q.facts), Key: maphash.Bytes(keySeed, q.facts)}
+}
+
+// put calls run with the current generation, and again for as long as run reports that it has been replaced.
+func (c *Chain) put(r *sdk.Request, run func(*generation, *question) (verdict Verdict, current bool)) Verdict {
+	q := questions.Get().(*question)
+	defer questions.Put(q)
 	for {
 		s, err := c.snapshot()
 		if err != nil {
@@ -109,8 +154,8 @@ func (c *Chain) run(r *sdk.Request, observe func(*entry, Step)) Verdict {
 		// a module must be told the one that will really route.
 		asked := *r
 		asked.Mode = s.mode
-		*buffer = asked.AppendWire((*buffer)[:0])
-		if verdict, current := s.run(*buffer, observe); current {
+		q.encode(&asked)
+		if verdict, current := run(s, q); current {
 			return verdict
 		}
 	}
@@ -131,21 +176,27 @@ func (c *Chain) snapshot() (*generation, error) {
 }
 
 // run reports false if a reload has closed one of the generation's modules. The
-// request then starts again, so that no verdict mixes two chains.
-func (s *generation) run(request []byte, observe func(*entry, Step)) (verdict Verdict, current bool) {
+// request then starts again, so that no verdict mixes two chains. observe may be nil.
+func (s *generation) run(q *question, observe func(*entry, Step)) (verdict Verdict, current bool) {
 	start, elapsed := time.Now(), time.Duration(0)
 	for _, e := range s.entries {
 		if e.state == StateRejected {
 			continue
 		}
-		answer, err := e.ask(request, chainTimeout-elapsed)
+		if q.live && e.monitored() {
+			e.monitor(q.log, &q.request)
+			continue
+		}
+		answer, err := e.ask(q.call, chainTimeout-elapsed)
 		if errors.Is(err, sandbox.ErrClosed) {
 			return Verdict{}, false
 		}
-		step := Step{Module: e.name, Decision: answer.Decision, Monitor: e.options.Mode == config.PolicyMonitor, Err: err}
+		step := Step{Module: e.name, Decision: answer.Decision, Monitor: e.monitored(), Err: err}
 		step.Took = time.Since(start) - elapsed
 		elapsed += step.Took
-		observe(e, step)
+		if observe != nil {
+			observe(e, step)
+		}
 		switch {
 		case step.Monitor:
 		case err != nil && e.options.OnFailure == config.FailDeny:
@@ -166,7 +217,7 @@ func (c *Chain) Reload() { c.reload(true) }
 func (c *Chain) reload(retry bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if before := c.current.Load(); before == nil || !before.closed {
+	if before := c.current.Load(); !c.loader.awaitInstalled && (before == nil || !before.closed) {
 		c.publish(c.loader.next(before, retry))
 	}
 }
@@ -192,7 +243,21 @@ func (c *Chain) publish(after *generation) {
 	}
 	if !after.closed && logChanges(c.log, before, after) {
 		c.loader.pruneCache(after)
+		for _, e := range after.entries {
+			if e != before.find(e.name) {
+				c.loader.sources.keep(e)
+			}
+		}
 	}
+	if needsRecheck(before, after) {
+		background.Wake(c.recheck)
+	}
+	background.Wake(c.scanned)
+}
+
+// without returns the chain less some of its modules.
+func (s *generation) without(omit func(*entry) bool) *generation {
+	return &generation{entries: slices.DeleteFunc(slices.Clone(s.entries), omit), mode: s.mode}
 }
 
 func (s *generation) find(name string) *entry {

@@ -31,6 +31,10 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	t.Parallel()
+	return newSerialRig(t)
+}
+
+func newSerialRig(t *testing.T) *rig {
 	dir := filepath.Join(t.TempDir(), "plugins")
 	live := config.NewLive(&config.Config{Egress: config.Egress{EgressSelectorMode: config.ModePod, PluginsDir: dir}})
 	r := &rig{New(live, t.TempDir(), slog.New(slog.DiscardHandler)), t, dir, live}
@@ -87,9 +91,14 @@ func (r *rig) want(parts ...string) {
 
 func (r *rig) await(want string) {
 	r.t.Helper()
-	for deadline := time.Now().Add(time.Minute); r.state() != want; time.Sleep(5 * time.Millisecond) {
+	r.eventually(want, r.state)
+}
+
+func (r *rig) eventually(want string, get func() string) {
+	r.t.Helper()
+	for deadline := time.Now().Add(time.Minute); get() != want; time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
-			r.t.Fatalf("got %q, want %q", r.state(), want)
+			r.t.Fatalf("got %q, want %q", get(), want)
 		}
 	}
 }
@@ -291,6 +300,7 @@ func TestMonitoredAnswersAreCountedAndExported(t *testing.T) {
 	r.write("guard.wasm", denying("v1"))
 	r.configure("guard", func(p *config.Policy) { p.Mode = config.PolicyMonitor })
 	r.want("direct: pod")
+	r.eventually("1", func() string { return fmt.Sprint(r.Status()[0].Calls()) })
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(collector{r.Chain})
 	families, err := registry.Gather()

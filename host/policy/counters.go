@@ -20,11 +20,13 @@ const (
 
 // counters count one module's answers, and log those that no connection shows.
 type counters struct {
-	answers     [sdk.ActionTunnelAny + 1]atomic.Uint64
+	answers     [sdk.ActionRelay + 1]atomic.Uint64
 	busy        atomic.Int64 // nanoseconds
 	failures    atomic.Uint64
 	lastFailure atomic.Pointer[Failure]
+	skipped     atomic.Uint64 // requests that it missed in monitor mode
 	reports     *rate.Limiter
+	backlog     backlog
 }
 
 // Failure is a call that a module did not answer.

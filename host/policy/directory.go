@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/policy/internal/artifact"
 	"github.com/postern-project/postern/host/policy/meter"
-	"github.com/postern-project/postern/host/policy/sandbox"
 )
 
 const (
@@ -27,27 +27,6 @@ const (
 	// to give them different times.
 	timestampResolution = 2 * time.Second
 )
-
-// content is a module's bytes, or why there are none.
-type content struct {
-	binary []byte
-	sum    string
-	err    error
-}
-
-func newContent(binary []byte, err error) content {
-	if err != nil {
-		return content{err: err}
-	}
-	return content{binary: binary, sum: sandbox.Sum(binary)}
-}
-
-func (c content) identity() string {
-	if c.err != nil {
-		return c.err.Error()
-	}
-	return c.sum
-}
 
 // directory remembers the plugins directory, so that a scan of an unchanged
 // one reads no file.
@@ -68,15 +47,17 @@ type stamp struct {
 	changed unix.Timespec
 }
 
-// scan updates d.files. After an error they are as they were.
-func (d *directory) scan(dir string, chosen bool) error {
-	paths, err := list(dir, chosen)
+// scan updates d.files. After an error they are as they were. With signed, it reads their signatures too.
+func (d *directory) scan(dir string, chosen, signed bool) error {
+	paths, err := listModules(dir, chosen)
 	if err != nil {
 		return err
 	}
 	files := make(map[string]*file, len(paths))
 	for name, path := range paths {
-		files[name] = readIfChanged(path, d.files[name])
+		if files[name] = readIfChanged(path, d.files[name]); signed {
+			files[name].ReadSignatures(path)
+		}
 	}
 	for name, f := range d.files {
 		if files[name] != nil {
@@ -93,8 +74,8 @@ func (d *directory) scan(dir string, chosen bool) error {
 	return nil
 }
 
-// list returns the path of each module, by name.
-func list(dir string, chosen bool) (map[string]string, error) {
+// listModules returns the path of each module, by name.
+func listModules(dir string, chosen bool) (map[string]string, error) {
 	// A server without root need not be able to see into /etc/postern.
 	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) && !chosen {
 		return map[string]string{}, nil
@@ -126,7 +107,8 @@ func readIfChanged(path string, known *file) *file {
 		f.content = known.content
 		return f
 	}
-	if f.content = newContent(ReadFile(path)); known != nil && known.err == nil && known.sum == f.sum {
+	binary, err := ReadFile(path)
+	if f.content = newContent(artifact.Artifact{Binary: binary}, err); known != nil && known.err == nil && known.sum == f.sum {
 		f.content = known.content // the chain holds these bytes already
 	}
 	return f

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/policy/internal/artifact"
 	"github.com/postern-project/postern/host/policy/sandbox"
 )
 
@@ -23,6 +24,18 @@ const (
 	// StateRejected is a bad file that appeared while the server ran, and that
 	// nothing asks for. It takes no part in decisions.
 	StateRejected State = "rejected"
+	// StateAbsent is in the list of a server that lacks a module which another runs.
+	StateAbsent State = "absent"
+)
+
+// Origin says where a custom module comes from.
+type Origin string
+
+// The origins. Of modules with one name, the first in this list is used.
+const (
+	OriginInstalled Origin = "installed"
+	OriginSource    Origin = "source"
+	OriginFile      Origin = "file"
 )
 
 // entry is one module of the chain. It never changes once it is published.
@@ -39,13 +52,24 @@ type entry struct {
 	since   time.Time
 
 	// What was last asked for, so that a bad file is not compiled at every scan.
-	triedFile    string
-	triedOptions config.Policy
+	tried attempt
+}
+
+// attempt is all that the outcome of loading a module depends on.
+type attempt struct {
+	module  string // its hash, or why there is none
+	origin  Origin
+	version int
+	signed  artifact.Artifact // without the binary
+	keys    artifact.Keys
+	options config.Policy
 }
 
 func (e *entry) builtin() bool { return strings.HasPrefix(e.name, builtinPrefix) }
 
-func (e *entry) ask(request []byte, timeLeft time.Duration) (sandbox.Answer, error) {
+func (e *entry) monitored() bool { return e.options.Mode == config.PolicyMonitor }
+
+func (e *entry) ask(call sandbox.Call, timeLeft time.Duration) (sandbox.Answer, error) {
 	switch {
 	case e.module == nil:
 		return sandbox.Answer{}, e.problem
@@ -55,7 +79,8 @@ func (e *entry) ask(request []byte, timeLeft time.Duration) (sandbox.Answer, err
 	case timeLeft <= 0:
 		return sandbox.Answer{}, errNoTime
 	}
-	return e.module.Decide(request, timeLeft)
+	call.Limit = timeLeft
+	return e.module.Ask(call)
 }
 
 // sameSandbox reports whether a loaded module can go on under other options.

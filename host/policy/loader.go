@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/policy/internal/artifact"
 	"github.com/postern-project/postern/host/policy/meter"
 	"github.com/postern-project/postern/host/policy/sandbox"
 	"github.com/postern-project/postern/sdk"
@@ -25,6 +27,30 @@ const (
 	directoryEntry = "plugins-dir/"
 )
 
+// content is a module's bytes, or why there are none.
+type content struct {
+	artifact.Artifact
+
+	sum     string
+	err     error
+	origin  Origin // empty if there is no module of that name, and for a built-in
+	version int    // of an installed module
+}
+
+func newContent(a artifact.Artifact, err error) content {
+	if err != nil {
+		return content{err: err}
+	}
+	return content{Artifact: a, sum: sandbox.Sum(a.Binary)}
+}
+
+func (c content) identity() string {
+	if c.err != nil {
+		return c.err.Error()
+	}
+	return c.sum
+}
+
 // loader works out each generation from the one before.
 type loader struct {
 	ctx       context.Context // ends when the chain is closed, to cut a compilation short
@@ -32,38 +58,108 @@ type loader struct {
 	cacheDir  string
 	log       *slog.Logger
 	directory directory
+	sources   sources
+
+	installed      map[string]installed
+	awaitInstalled bool // nothing loads before the datastore has been read
+
+	keys    artifact.Keys // nil if modules need no signature
+	keysErr error
 
 	builtinBinary func(sdk.Mode) ([]byte, error)
 }
 
 // next returns the chain that should follow before, which is nil at start.
 func (ld *loader) next(before *generation, retry bool) *generation {
-	cfg := ld.live.Current()
-	firstScan := before == nil || before.find(directoryEntry) != nil
-	if before == nil {
+	cfg, start := ld.live.Current(), before == nil
+	if start || retry || ld.keysErr != nil {
+		ld.keys, ld.keysErr = artifact.ReadKeys(cfg.PolicyKeys)
+	}
+	if ld.sources.update(ld.ctx, cfg.Policies, retry); start {
+		ld.sources.await(ld.ctx, firstFetchWait, false)
 		before = &generation{}
 	}
-	after := &generation{mode: sdk.Mode(cfg.EgressSelectorMode), directory: ld.directory.scan(cfg.PluginsDir, cfg.IsSet("plugins-dir"))}
+	firstScan := start || before.find(directoryEntry) != nil
+	after := &generation{mode: sdk.Mode(cfg.EgressSelectorMode), directory: ld.scan(cfg), installed: map[string]int{}}
 	if after.directory != nil && firstScan {
 		// It may hold modules that deny, so connections fail.
 		unread := content{err: after.directory}
 		after.entries = append(after.entries, ld.update(before, directoryEntry, unread, config.DefaultPolicy(), true, false))
 	}
-	names := slices.AppendSeq(slices.Collect(maps.Keys(cfg.Policies)), maps.Keys(ld.directory.files))
-	slices.SortFunc(names, func(a, b string) int { return strings.Compare(a+extension, b+extension) })
-	for _, name := range slices.Compact(names) {
-		options, listed := cfg.Policies[name]
-		if !listed {
-			options = config.DefaultPolicy()
+	for name, module := range ld.installed {
+		after.installed[name] = module.Number
+	}
+	for _, name := range ld.names(cfg) {
+		module, options := ld.resolve(cfg, name, start)
+		_, listed := cfg.Policies[name]
+		switch old := before.find(name); {
+		case errors.Is(module.err, errFetching) && old != nil:
+			after.entries = append(after.entries, old)
+		case errors.Is(module.err, errFetching) && !start:
+		default:
+			// A source that is added while the server runs changes nothing until it has loaded.
+			required := firstScan || listed && module.origin != OriginSource
+			after.entries = append(after.entries, ld.update(before, name, module, options, required, retry))
 		}
-		file := content{err: fmt.Errorf("its file %s is missing; put it there, or remove the entry from policies", filepath.Join(cfg.PluginsDir, name+extension))}
-		if found := ld.directory.files[name]; found != nil {
-			file = found.content
-		}
-		after.entries = append(after.entries, ld.update(before, name, file, options, listed || firstScan, retry))
 	}
 	after.entries = append(after.entries, ld.builtin(before, after.mode))
 	return after
+}
+
+func (ld *loader) scan(cfg *config.Config) error {
+	return ld.directory.scan(cfg.PluginsDir, cfg.IsSet("plugins-dir"), len(cfg.PolicyKeys) > 0)
+}
+
+func compareNames(a, b string) int { return strings.Compare(a+extension, b+extension) }
+
+// names lists the custom modules, in the order of the chain.
+func (ld *loader) names(cfg *config.Config) []string {
+	names := slices.Collect(maps.Keys(ld.directory.files))
+	for name, module := range ld.installed {
+		if !module.Removed {
+			names = append(names, name)
+		}
+	}
+	for name, options := range cfg.Policies {
+		// A module that was removed on purpose has not gone missing.
+		if !ld.installed[name].Removed || options.Source != "" {
+			names = append(names, name)
+		}
+	}
+	slices.SortFunc(names, compareNames)
+	return slices.Compact(names)
+}
+
+// resolve returns the module and the options that a name should have.
+func (ld *loader) resolve(cfg *config.Config, name string, start bool) (module content, options config.Policy) {
+	options = configured(cfg, name)
+	switch stored, found := ld.installed[name]; {
+	case found && !stored.Removed:
+		return stored.resolve(options)
+	case options.Source != "":
+		module = ld.sources.byName[name].content(start)
+		module.origin = OriginSource
+	case ld.directory.files[name] != nil:
+		module = ld.directory.files[name].content
+		module.origin = OriginFile
+	default:
+		module.err = missingError(filepath.Join(cfg.PluginsDir, name+extension))
+	}
+	return module, options
+}
+
+func configured(cfg *config.Config, name string) config.Policy {
+	if options, listed := cfg.Policies[name]; listed {
+		return options
+	}
+	return config.DefaultPolicy()
+}
+
+// missingError is the path of a listed module's file.
+type missingError string
+
+func (e missingError) Error() string {
+	return "its file " + string(e) + " is missing; put it there, or remove the entry from policies"
 }
 
 func (ld *loader) builtin(before *generation, mode sdk.Mode) *entry {
@@ -73,32 +169,33 @@ func (ld *loader) builtin(before *generation, mode sdk.Mode) *entry {
 	}
 	options := config.DefaultPolicy()
 	options.Timeout = time.Second
+	binary, err := ld.builtinBinary(mode)
 	// A failure here would stop all routing, so it is tried again at every scan.
-	return ld.update(before, name, newContent(ld.builtinBinary(mode)), options, true, true)
+	return ld.update(before, name, newContent(artifact.Artifact{Binary: binary}, err), options, true, true)
 }
 
-// update returns the entry for a name. If the file or the options are refused,
+// update returns the entry for a name. If the module or the options are refused,
 // what ran before goes on running; if nothing did, and required is set, the entry fails.
-func (ld *loader) update(before *generation, name string, file content, options config.Policy, required, retry bool) *entry {
+func (ld *loader) update(before *generation, name string, module content, options config.Policy, required, retry bool) *entry {
 	old := before.find(name)
 	if old == nil {
 		old = &entry{name: name, state: StateRejected, counters: newCounters()}
 	}
-	unchanged := old.triedFile == file.identity() && reflect.DeepEqual(old.triedOptions, options)
-	if unchanged && (old.state == StateActive || !retry || errors.Is(old.problem, meter.ErrTooCostly)) {
+	e := *old
+	e.tried = attempt{module.identity(), module.origin, module.version, module.Artifact, ld.keys, options}
+	e.tried.signed.Binary = nil
+	if reflect.DeepEqual(old.tried, e.tried) && (old.state == StateActive || !retry || errors.Is(old.problem, meter.ErrTooCostly)) {
 		return old
 	}
-	e := *old
-	e.triedFile, e.triedOptions = file.identity(), options
-	if name != directoryEntry && !e.builtin() && ld.directory.files[name] == nil {
+	if _, missing := errors.AsType[missingError](module.err); missing {
 		e.module, e.running = nil, content{}
 	}
-	switch e.problem = ld.start(&e, file, options); {
+	switch e.problem = ld.start(&e, module, options); {
 	case e.problem == nil:
 		e.state = StateActive
 	case e.module != nil:
 		e.state = StateStale
-		if e.running.sum != file.sum {
+		if e.running.sum != module.sum && e.running.version == module.version {
 			// A bad file must not hold up new options. If they are bad too, the old ones stay.
 			_ = ld.start(&e, e.running, options)
 		}
@@ -110,37 +207,52 @@ func (ld *loader) update(before *generation, name string, file content, options 
 	return &e
 }
 
-// start makes e run file under options. After an error e is as it was.
-func (ld *loader) start(e *entry, file content, options config.Policy) error {
-	if file.err != nil {
-		return file.err
+// start makes e run module under options. After an error e is as it was.
+func (ld *loader) start(e *entry, module content, options config.Policy) error {
+	if module.err != nil {
+		return module.err
 	}
-	if options.SHA256 != "" && options.SHA256 != file.sum {
-		return fmt.Errorf("its sha256 is %s, not the pinned one; restore the file or change the pin", file.sum)
+	if options.SHA256 != "" && options.SHA256 != module.sum {
+		return fmt.Errorf("its sha256 is %s, not the pinned one; restore the file or change the pin", module.sum)
 	}
-	if e.module == nil || e.running.sum != file.sum || !sameSandbox(e.options, options) {
+	if !e.builtin() && (ld.keys != nil || ld.keysErr != nil) {
+		if err := cmp.Or(ld.keysErr, ld.keys.Verify(module.Artifact)); err != nil {
+			return err
+		}
+	}
+	if e.module == nil || e.running.sum != module.sum || !sameSandbox(e.options, options) {
 		limits := sandbox.Options{
 			Timeout: options.Timeout, MemoryLimit: options.MemoryLimit, Settings: options.Settings,
 			Trusted: e.builtin(), Log: ld.log.With("policy", e.name),
 		}
 		if ld.cacheDir != "" {
-			limits.CacheDir = filepath.Join(ld.cacheDir, file.sum)
+			limits.CacheDir = filepath.Join(ld.cacheDir, module.sum)
 		}
-		module, err := sandbox.Load(ld.ctx, file.binary, limits)
+		loaded, err := sandbox.Load(ld.ctx, module.Binary, limits)
 		if err != nil {
 			return err
 		}
-		e.module, e.running, e.since = module, file, time.Now()
+		e.module, e.since = loaded, time.Now()
 	}
-	e.options = options
+	e.running, e.options = module, options
 	return nil
+}
+
+// try reports whether a module would load, and leaves the chain as it is.
+func (ld *loader) try(name string, module content, options config.Policy) error {
+	e := entry{name: name}
+	err := ld.start(&e, module, options)
+	if err == nil {
+		e.module.Close()
+	}
+	return err
 }
 
 // pruneCache removes the machine code of modules that have left the chain.
 func (ld *loader) pruneCache(s *generation) {
 	cached, _ := os.ReadDir(ld.cacheDir)
 	for _, dir := range cached {
-		if !slices.ContainsFunc(s.entries, func(e *entry) bool { return dir.Name() == e.running.sum || dir.Name() == e.triedFile }) {
+		if !slices.ContainsFunc(s.entries, func(e *entry) bool { return dir.Name() == e.running.sum || dir.Name() == e.tried.module }) {
 			_ = os.RemoveAll(filepath.Join(ld.cacheDir, dir.Name()))
 		}
 	}
@@ -169,7 +281,7 @@ func logChanges(log *slog.Logger, before, after *generation) (changed bool) {
 func (e *entry) logState(log *slog.Logger) {
 	switch e.state {
 	case StateActive:
-		log.Info("Policy loaded", "mode", e.options.Mode, "sha256", e.running.sum)
+		log.Info("Policy loaded", "mode", e.options.Mode, "sha256", e.running.sum, "origin", cmp.Or(e.running.origin, "builtin"))
 	case StateStale:
 		log.Error("Policy not replaced; the former version stays in force", "error", e.problem)
 	case StateRejected:

@@ -9,6 +9,8 @@ var (
 		"Calls that a policy module did not answer.", []string{"module"}, nil)
 	busyDesc = prometheus.NewDesc("postern_policy_busy_seconds_total",
 		"Time spent in each policy module.", []string{"module"}, nil)
+	skippedDesc = prometheus.NewDesc("postern_policy_skipped_total",
+		"Requests that a policy module in monitor mode was too slow to see.", []string{"module"}, nil)
 	stateDesc = prometheus.NewDesc("postern_policy_state",
 		"1 for the state that a policy module is in, 0 for the others.", []string{"module", "state"}, nil)
 )
@@ -17,7 +19,7 @@ var (
 type collector struct{ chain *Chain }
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{answersDesc, failuresDesc, busyDesc, stateDesc} {
+	for _, desc := range []*prometheus.Desc{answersDesc, failuresDesc, busyDesc, skippedDesc, stateDesc} {
 		out <- desc
 	}
 }
@@ -29,6 +31,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		}
 		out <- prometheus.MustNewConstMetric(failuresDesc, prometheus.CounterValue, float64(s.Failures), s.Name)
 		out <- prometheus.MustNewConstMetric(busyDesc, prometheus.CounterValue, s.BusySeconds, s.Name)
+		out <- prometheus.MustNewConstMetric(skippedDesc, prometheus.CounterValue, float64(s.Skipped), s.Name)
 		for _, state := range []State{StateActive, StateStale, StateFailed, StateRejected} {
 			value := 0.0
 			if state == s.State {

@@ -7,7 +7,6 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/policy/sandbox"
 	"github.com/postern-project/postern/sdk"
 )
@@ -36,16 +35,19 @@ func (c *Chain) Rank(candidates []*sdk.Request) []int {
 // score reports false if a reload has closed one of the generation's modules.
 func (c *Chain) score(s *generation, candidates []*sdk.Request, scores [][]int32) (current bool) {
 	requests := make([][]byte, len(candidates))
+	key := uint64(len(candidates)) // so that it is not the key of a decision
 	for i, r := range candidates {
 		asked := *r
 		asked.Mode = s.mode
-		requests[i] = asked.AppendWire(nil)
+		var q question
+		q.encode(&asked)
+		requests[i], key = q.call.Request, key+q.call.Key
 	}
 	for _, e := range s.entries {
-		if e.module == nil || e.options.Mode == config.PolicyMonitor {
+		if e.module == nil || e.monitored() {
 			continue
 		}
-		ranks, err := e.module.Rank(requests)
+		ranks, err := e.module.Rank(key, requests)
 		if errors.Is(err, sandbox.ErrClosed) {
 			return false
 		}

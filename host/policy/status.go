@@ -30,6 +30,15 @@ type Status struct {
 	Failures    uint64            `json:"failures"`
 	LastFailure *Failure          `json:"lastFailure,omitempty"`
 	BusySeconds float64           `json:"busySeconds"`
+	// Skipped counts the requests that it was too slow to see in monitor mode.
+	Skipped  uint64          `json:"skipped"`
+	Existing config.Existing `json:"existing,omitempty"`
+	// Origin, From and Version describe what runs. From is a file's name or a reference, and Version that of an installed module.
+	Origin  Origin `json:"origin,omitempty"`
+	From    string `json:"from,omitempty"`
+	Version int    `json:"version,omitempty"`
+	// Differences say how other servers differ. Only the admin route fills them in.
+	Differences []string `json:"differences,omitempty"`
 }
 
 // Calls returns how often the module has been asked.
@@ -56,10 +65,11 @@ func (e *entry) status() Status {
 	s := Status{
 		Name: e.name, State: e.state, Mode: e.options.Mode, OnFailure: e.options.OnFailure,
 		Answers: map[string]uint64{}, Failures: e.counters.failures.Load(), LastFailure: e.counters.lastFailure.Load(),
-		BusySeconds: time.Duration(e.counters.busy.Load()).Seconds(),
+		BusySeconds: time.Duration(e.counters.busy.Load()).Seconds(), Skipped: e.counters.skipped.Load(), Existing: e.options.Existing,
 	}
 	if e.module != nil {
 		s.SHA256, s.Loaded = e.running.sum, e.since
+		s.Origin, s.From, s.Version = e.running.origin, e.running.From, e.running.version
 	}
 	if e.problem != nil {
 		s.Problem = e.problem.Error()

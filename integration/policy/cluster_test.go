@@ -34,11 +34,12 @@ const (
 type cluster struct {
 	*lab.Server
 	lab   *lab.Lab
+	edge  *lab.Host
 	podIP string
 }
 
 // startCluster starts the server with the given files in /etc/postern.
-func startCluster(t *testing.T, files map[string]string) *cluster {
+func startCluster(t testing.TB, files map[string]string) *cluster {
 	t.Helper()
 	l := lab.New(t)
 	host, edge := l.Host(t, "server"), l.Host(t, "edge")
@@ -46,7 +47,7 @@ func startCluster(t *testing.T, files map[string]string) *cluster {
 	for path, content := range files {
 		host.WriteFile(t, path, content)
 	}
-	c := &cluster{lab: l}
+	c := &cluster{lab: l, edge: edge}
 	c.Server = host.StartServer(t, "--disable-agent", "--disable-scheduler", "--disable-controller-manager", "--debug=false",
 		"--egress-selector-mode=pod", "--metrics-address="+metricsAddress, "--enable-pprof")
 	edge.CutOff(t)
@@ -81,13 +82,13 @@ func refused(route traffic.Route, parts ...string) error {
 func (c *cluster) file(name string) string { return c.Host.Path(filepath.Join(pluginsDir, name)) }
 
 // copyIn writes a module in place, as cp does.
-func (c *cluster) copyIn(t *testing.T, name string, binary []byte) {
+func (c *cluster) copyIn(t testing.TB, name string, binary []byte) {
 	t.Helper()
 	must(t, os.WriteFile(c.file(name+".wasm"), binary, 0o644))
 }
 
 // install renames a module into place, and waits until it runs.
-func (c *cluster) install(t *testing.T, name string, binary []byte) {
+func (c *cluster) install(t testing.TB, name string, binary []byte) {
 	t.Helper()
 	log := c.Log().FromNow()
 	must(t, os.WriteFile(c.file(".new"), binary, 0o644))
@@ -96,7 +97,7 @@ func (c *cluster) install(t *testing.T, name string, binary []byte) {
 }
 
 // configure replaces the configuration file, and waits until SIGHUP has put it in force.
-func (c *cluster) configure(t *testing.T, text string) {
+func (c *cluster) configure(t testing.TB, text string) {
 	t.Helper()
 	c.Host.WriteFile(t, configFile, text)
 	log := c.Log().FromNow()
@@ -105,7 +106,7 @@ func (c *cluster) configure(t *testing.T, text string) {
 }
 
 // reset leaves only the built-in module.
-func (c *cluster) reset(t *testing.T) {
+func (c *cluster) reset(t testing.TB) {
 	t.Helper()
 	must(t, os.RemoveAll(c.file("")))
 	must(t, os.Mkdir(c.file(""), 0o755))
@@ -118,7 +119,7 @@ func (c *cluster) reset(t *testing.T) {
 	})
 }
 
-func (c *cluster) list(t *testing.T) map[string]policy.Status {
+func (c *cluster) list(t testing.TB) map[string]policy.Status {
 	t.Helper()
 	var chain []policy.Status
 	must(t, json.Unmarshal([]byte(c.Host.Postern(t, "policy", "ls", "-o", "json").OK(t)), &chain))
@@ -129,14 +130,14 @@ func (c *cluster) list(t *testing.T) map[string]policy.Status {
 	return byName
 }
 
-func (c *cluster) get(t *testing.T, path string) string {
+func (c *cluster) get(t testing.TB, path string) string {
 	t.Helper()
 	page, err := c.Host.Get("http://" + metricsAddress + path)
 	must(t, err)
 	return page
 }
 
-func (c *cluster) metric(t *testing.T, series string) float64 {
+func (c *cluster) metric(t testing.TB, series string) float64 {
 	t.Helper()
 	value, err := traffic.Sample(c.get(t, "/metrics"), series)
 	must(t, err)

@@ -37,13 +37,14 @@ func TestServerWithFaultyPoliciesAtStart(t *testing.T) {
 		c.install(t, "stuck", w.Module{}.Binary())
 		c.WaitKubectl(t, "web", "get", "--raw", "/api/v1/namespaces/default/pods/web:8080/proxy/")
 	})
-	t.Run("TheTutorialEndsInADeniedCall", func(t *testing.T) {
-		c.reset(t)
-		followTutorial(t, c)
-	})
 	t.Run("ASiteIsReachedThroughItsGateways", func(t *testing.T) {
 		c.reset(t)
 		siteIsReached(t, c)
+	})
+	// Last, since it leaves a policy installed and policy-keys set.
+	t.Run("TheTutorialEndsInASignedPolicyThatDenies", func(t *testing.T) {
+		c.reset(t)
+		followTutorial(t, c)
 	})
 }
 

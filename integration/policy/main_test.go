@@ -45,7 +45,9 @@ var (
 	})
 )
 
-func TestMain(m *testing.M) { lab.Main(m, goModules, cModule, goEnvironment) }
+func TestMain(m *testing.M) {
+	lab.Main(m, goModules, cModule, goEnvironment, registryProgram, cosignProgram)
+}
 
 func shell(script string, args ...string) (string, error) {
 	cmd := exec.Command("sh", append([]string{"-ec", script, "sh"}, args...)...)
@@ -70,7 +72,7 @@ func clangDir() (string, error) {
 }
 
 // modulePath returns the compiled form of an example or of a module in testdata.
-func modulePath(t *testing.T, name string) string {
+func modulePath(t testing.TB, name string) string {
 	t.Helper()
 	if name != "port-guard" {
 		return filepath.Join(goModules.Path(t), name+".wasm")
@@ -81,21 +83,21 @@ func modulePath(t *testing.T, name string) string {
 	return cModule.Path(t)
 }
 
-func read(t *testing.T, path ...string) []byte {
+func read(t testing.TB, path ...string) []byte {
 	t.Helper()
 	content, err := os.ReadFile(filepath.Join(path...))
 	must(t, err)
 	return content
 }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func contains(t *testing.T, text string, parts ...string) {
+func contains(t testing.TB, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		if !strings.Contains(text, part) {

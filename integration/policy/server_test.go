@@ -26,11 +26,13 @@ func TestRunningServer(t *testing.T) {
 		name string
 		run  func(*testing.T, *cluster)
 	}{
+		{"SuggestedSettingsAdmitWhatWasSeen", suggestedSettingsAdmitWhatWasSeen},
 		{"ModulesComeAndGoWithoutDisturbingTraffic", modulesComeAndGo},
 		{"MisbehaviourFollowsOnFailure", misbehaviourFollowsOnFailure},
 		{"CostlyModulesAreRefused", costlyModulesAreRefused},
 		{"MonitorModeCountsAndBadSettingsAreRefused", monitorAndSettings},
 		{"ReloadsLeaveMemoryFlat", reloadsLeaveMemoryFlat},
+		{"OnlySignedModulesLoad", onlySignedModulesLoad},
 	} {
 		t.Run(step.name, func(t *testing.T) {
 			c.reset(t)
@@ -153,9 +155,12 @@ func monitorAndSettings(t *testing.T, c *cluster) {
 		must(t, c.route(guardedPort).Try())
 	}
 	c.WaitLog(t, "monitor mode would have decided", "policy=allow-list", "deny: no rule allows pod default/web on port 9001")
-	if counted := c.metric(t, `postern_policy_decisions_total{action="deny",mode="monitor",module="allow-list"}`); counted != 3 {
-		t.Errorf("%v denials were counted, want 3", counted)
-	}
+	lab.Eventually(t, "three denials", func() error {
+		if counted := c.metric(t, `postern_policy_decisions_total{action="deny",mode="monitor",module="allow-list"}`); counted != 3 {
+			return fmt.Errorf("%v were counted", counted)
+		}
+		return nil
+	})
 	contains(t, strings.Join(strings.Fields(c.Host.Postern(t, "policy", "ls").OK(t)), " "),
 		"allow-list active monitor deny "+c.list(t)["allow-list"].SHA256[:12]+" 0 0 0 3 0 0", "builtin/pod active")
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/integration/lab"
 )
 
@@ -28,7 +29,12 @@ func followTutorial(t *testing.T, c *cluster) {
 	must(t, os.Symlink(lab.Postern.Path(t), filepath.Join(bin, "postern")))
 	must(t, os.Symlink(lab.KubeProgram(t, "kubectl"), filepath.Join(bin, "kubectl")))
 	must(t, os.Symlink("/usr/bin/env", filepath.Join(bin, "sudo")))
-	env := append([]string{"env", "HOME=" + c.Host.Dir, "KUBECONFIG=" + c.Kubeconfig, "POSTERN_DATA_DIR=" + c.Host.DataDir}, strings.Split(goEnvironment.Path(t), "\n")...)
+	must(t, os.Symlink(cosignProgram.Path(t), filepath.Join(bin, "cosign")))
+	// The server has another ID on its host.
+	pid := regexp.MustCompile(`(?m)^NSpid:.*\s(\d+)$`).FindSubmatch(read(t, fmt.Sprintf("/proc/%d/status", c.PID())))[1]
+	must(t, os.WriteFile(filepath.Join(bin, "systemctl"), fmt.Appendf(nil, "#!/bin/sh\n[ \"$*\" = 'reload postern-server' ] && kill -HUP %s\n", pid), 0o755))
+	c.startRegistry(t)
+	env := append([]string{"env", "COSIGN_PASSWORD=", "HOME=" + c.Host.Dir, "KUBECONFIG=" + c.Kubeconfig, "POSTERN_DATA_DIR=" + c.Host.DataDir}, strings.Split(goEnvironment.Path(t), "\n")...)
 	dirFile := c.Host.WriteFile(t, "working-directory", home)
 	run := func(script string) lab.Result {
 		return c.Host.Run(t, append(env, "sh", "-ec", `PATH="$1:$PATH"; cd "$(cat "$2")"; `+script+`printf %s "$PWD" >"$2"`, "sh", bin, dirFile)...)
@@ -52,6 +58,9 @@ func followTutorial(t *testing.T, c *cluster) {
 		}
 	}
 	contains(t, printed, "403", "policy no-ssh denied")
+	if s := c.list(t)["no-ssh"]; s.State != policy.StateActive || !strings.HasPrefix(s.From, "oci://") {
+		t.Errorf("in the end: %+v", s)
+	}
 }
 
 func squeeze(text string) string { return strings.Join(strings.Fields(text), " ") }

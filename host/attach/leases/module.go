@@ -28,6 +28,7 @@ import (
 var Module = fx.Module("leases",
 	fx.Provide(
 		NewSelf,
+		newPolicyPeers,
 		func(self Self) tunnel.ServerID { return tunnel.ServerID(self.ID) },
 		func(self Self, cfg *config.Config, client kubernetes.Interface, log *slog.Logger) *Roster {
 			return New(self, cfg.LeaseNamespace, client, log)

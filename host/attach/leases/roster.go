@@ -24,6 +24,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -52,8 +53,9 @@ type Self struct {
 type peer struct {
 	Self
 
-	version string
-	changed time.Time
+	version  string
+	changed  time.Time
+	policies string
 }
 
 // Roster is the servers that renew a Lease.
@@ -63,7 +65,8 @@ type Roster struct {
 	client    kubernetes.Interface
 	log       *slog.Logger
 	complain  rate.Sometimes
-	renewed   time.Time // belongs to Run
+	renewed   time.Time     // belongs to Run
+	chain     *policy.Chain // nil if there are no policies to tell of
 
 	mu     sync.Mutex // guards the rest
 	peers  map[string]peer
@@ -106,7 +109,7 @@ func (r *Roster) round(ctx context.Context, now time.Time) {
 		own = &list.Items[at]
 	}
 	expired := r.observe(list.Items, now)
-	if own == nil || now.Sub(r.renewed) >= renewEvery {
+	if own == nil || now.Sub(r.renewed) >= renewEvery || own.Annotations[policiesAnnotation] != r.ownPolicies() {
 		if err = r.renew(limited, own, now); err == nil {
 			r.renewed = now
 		}
@@ -131,7 +134,7 @@ func (r *Roster) observe(leases []coordinationv1.Lease, now time.Time) (expired 
 		}
 		p, known := r.peers[lease.Name]
 		if !known || p.version != lease.ResourceVersion {
-			p = peer{describe(&lease), lease.ResourceVersion, now}
+			p = peer{describe(&lease), lease.ResourceVersion, now, lease.Annotations[policiesAnnotation]}
 		}
 		if peers[lease.Name] = p; now.Sub(p.changed) > lifetime {
 			expired = append(expired, lease)
@@ -154,7 +157,7 @@ func (r *Roster) renew(ctx context.Context, lease *coordinationv1.Lease, now tim
 	if !exists {
 		lease = &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: r.self.ID, Labels: map[string]string{serverLabel: "true"}}}
 	}
-	lease.Annotations = map[string]string{addressAnnotation: r.self.Address, caAnnotation: r.self.CAHash}
+	lease.Annotations = map[string]string{addressAnnotation: r.self.Address, caAnnotation: r.self.CAHash, policiesAnnotation: r.ownPolicies()}
 	lease.Spec = coordinationv1.LeaseSpec{
 		HolderIdentity: &r.self.ID, LeaseDurationSeconds: new(int32(lifetime.Seconds())), RenewTime: &metav1.MicroTime{Time: now},
 	}

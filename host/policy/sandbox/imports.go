@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/tetratelabs/wazero"
@@ -22,20 +23,20 @@ func caller(ctx context.Context) *instance { return ctx.Value(instanceKey{}).(*i
 
 // offerImports adds all that a module can call. WASI is there because language
 // runtimes need it to start; an instance is given no file, socket or variable.
-func offerImports(ctx context.Context, runtime wazero.Runtime) error {
+func offerImports(ctx context.Context, host wazero.Runtime) error {
 	// The meter cannot see what a host function costs, so each reads the clock.
 	ctx = experimental.WithFunctionListenerFactory(ctx, experimental.FunctionListenerFactoryFunc(
 		func(api.FunctionDefinition) experimental.FunctionListener {
 			return experimental.FunctionListenerFunc(checkTime)
 		}))
 	i32 := api.ValueTypeI32
-	_, meterErr := runtime.NewHostModuleBuilder(meter.TickModule).NewFunctionBuilder().
+	_, meterErr := host.NewHostModuleBuilder(meter.TickModule).NewFunctionBuilder().
 		WithGoModuleFunction(api.GoModuleFunc(tick), []api.ValueType{i32}, []api.ValueType{i32}).
 		Export(meter.TickName).Instantiate(ctx)
-	_, logErr := runtime.NewHostModuleBuilder("postern").NewFunctionBuilder().
+	_, logErr := host.NewHostModuleBuilder("postern").NewFunctionBuilder().
 		WithGoModuleFunction(api.GoModuleFunc(writeLog), []api.ValueType{i32, i32, i32}, nil).
 		Export("log").Instantiate(ctx)
-	_, wasiErr := wasi_snapshot_preview1.Instantiate(ctx, runtime)
+	_, wasiErr := wasi_snapshot_preview1.Instantiate(ctx, host)
 	return errors.Join(meterErr, logErr, wasiErr)
 }
 
@@ -48,6 +49,10 @@ func checkTime(ctx context.Context, _ api.Module, _ api.FunctionDefinition, _ []
 func tick(ctx context.Context, _ api.Module, stack []uint64) {
 	if api.DecodeU32(stack[0]) > maxStack {
 		caller(ctx).stop(errors.New("it recursed too deeply and overflowed its stack"))
+	}
+	// Go cannot preempt machine code, and would let a slow call keep its core for 10 ms at a time.
+	if caller(ctx).budget.spent >= slowCall {
+		runtime.Gosched()
 	}
 	stack[0] = fuelSlice
 }

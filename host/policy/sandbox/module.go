@@ -114,23 +114,38 @@ func (m *Module) start(imports []meter.Import) error {
 	if err := cmp.Or(checkImports(m.engine, imports), checkExports(m.compiled)); err != nil {
 		return err
 	}
-	s, err := m.pool.acquire(0)
+	s, err := m.pool.acquire(0, 0)
 	if err == nil {
 		m.pool.release(s)
 	}
 	return err
 }
 
-// Decide puts a request, in its wire form, to the module and checks the answer.
-// It runs for the module's timeout, or for limit if that is shorter.
+// Call is one request to a module.
+type Call struct {
+	Request []byte // in its wire form
+	// Key is the same for requests that differ only in their time. The module
+	// remembers how long each key took, so that slow requests do not hold up quick ones.
+	Key uint64
+	// Limit shortens the module's timeout.
+	Limit time.Duration
+}
+
+// Decide is [Module.Ask] for a caller that makes one call at a time, and so needs no key.
 func (m *Module) Decide(request []byte, limit time.Duration) (Answer, error) {
-	timeout := min(m.options.Timeout, limit)
-	s, err := m.pool.acquire(timeout + stallAllowance)
+	return m.Ask(Call{Request: request, Limit: limit})
+}
+
+// Ask puts a request to the module and checks the answer.
+func (m *Module) Ask(call Call) (Answer, error) {
+	timeout := min(m.options.Timeout, call.Limit)
+	s, err := m.pool.acquire(call.Key, timeout+stallAllowance)
 	if err != nil {
 		return Answer{}, err
 	}
 	defer m.pool.release(s)
-	reply, err := s.instance.exchange(s.instance.decide, request, timeout)
+	reply, err := s.instance.exchange(s.instance.decide, call.Request, timeout)
+	m.pool.costs.record(call.Key, s.instance.budget.spent)
 	var answer Answer
 	if err == nil {
 		answer, err = m.readAnswer(reply)

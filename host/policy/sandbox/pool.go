@@ -3,48 +3,63 @@ package sandbox
 import (
 	"errors"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	minInstances = 2
-	maxInstances = 8
+	minInstances = 3
+	maxInstances = 9
 )
 
 var errBusy = errors.New("all its instances stayed busy; it is too slow for this many connections")
 
 // pool hands out a module's instances, and starts one only when the others are
-// busy. A channel would do, but would pass instances and its own lock between
-// cores on every call.
+// busy. One instance is kept for calls that are known to be quick, and one more
+// is closed to those known to be slow, which so leave a core free as well.
+//
+// A quick call takes a free instance without the pool's lock. A channel would
+// pass instances and its own lock between cores on every call.
 type pool struct {
-	start   func() (*instance, error)
-	slots   []slot
-	recent  sync.Pool // the *slot that this core used last; only a hint
-	waiting atomic.Int32
-	freed   chan struct{}
-	closed  atomic.Bool
+	start  func() (*instance, error)
+	slots  []slot
+	recent sync.Pool // the *slot that this core used last; only a hint
+	costs  costs
+	closed atomic.Bool
+
+	queued  atomic.Int32 // len(queue)
+	mu      sync.Mutex   // guards the rest
+	queue   []*waiter    // oldest first
+	slow    int          // running calls that are known to be slow
+	unknown int          // running calls of unknown cost
 }
 
 type slot struct {
 	mu       sync.Mutex
 	instance *instance // nil until needed, and after a failure
-	_        [112]byte // keeps slots out of each other's cache lines
+	counter  *int      // the pool's count that includes the running call; nil for a quick one
+	_        [104]byte // keeps slots out of each other's cache lines
+}
+
+type waiter struct {
+	key     uint64
+	granted chan *slot
 }
 
 func newPool(start func() (*instance, error)) *pool {
-	size := min(max(runtime.GOMAXPROCS(0), minInstances), maxInstances)
-	return &pool{start: start, slots: make([]slot, size), freed: make(chan struct{}, size)}
+	return &pool{start: start, slots: make([]slot, min(max(runtime.GOMAXPROCS(0)+1, minInstances), maxInstances))}
 }
 
 // acquire returns a locked slot with a running instance.
-func (p *pool) acquire(maxWait time.Duration) (*slot, error) {
-	s, _ := p.recent.Get().(*slot)
-	if s == nil || !s.mu.TryLock() {
-		if s = p.tryAny(); s == nil {
-			s = p.await(maxWait)
-		}
+func (p *pool) acquire(key uint64, maxWait time.Duration) (*slot, error) {
+	var s *slot
+	if p.costs.of(key) == costQuick {
+		s = p.tryAny()
+	}
+	if s == nil {
+		s = p.await(key, maxWait)
 	}
 	var err error
 	switch {
@@ -63,6 +78,9 @@ func (p *pool) acquire(maxWait time.Duration) (*slot, error) {
 }
 
 func (p *pool) tryAny() *slot {
+	if s, _ := p.recent.Get().(*slot); s != nil && s.mu.TryLock() {
+		return s
+	}
 	for i := range p.slots {
 		if s := &p.slots[i]; s.mu.TryLock() {
 			return s
@@ -71,32 +89,87 @@ func (p *pool) tryAny() *slot {
 	return nil
 }
 
-func (p *pool) await(maxWait time.Duration) *slot {
-	p.waiting.Add(1)
-	defer p.waiting.Add(-1)
-	timer := time.NewTimer(maxWait)
-	defer timer.Stop()
-	for {
-		if s := p.tryAny(); s != nil {
-			return s
+func (p *pool) await(key uint64, maxWait time.Duration) *slot {
+	w := &waiter{key, make(chan *slot, 1)}
+	p.mu.Lock()
+	p.queue = append(p.queue, w)
+	p.queued.Add(1)
+	p.grant()
+	p.mu.Unlock()
+	select {
+	case s := <-w.granted:
+		return s
+	case <-time.After(maxWait):
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if i := slices.Index(p.queue, w); i >= 0 {
+		p.dequeue(i)
+		return nil
+	}
+	return <-w.granted
+}
+
+// grant gives free slots to the cheapest calls in the queue.
+func (p *pool) grant() {
+	for len(p.queue) > 0 {
+		next, expected := p.cheapest()
+		var counter *int
+		switch {
+		case expected == costQuick:
+		case p.slow+p.unknown >= len(p.slots)-1, expected.slow() && p.slow >= len(p.slots)-2:
+			return
+		case expected.slow():
+			counter = &p.slow
+		default:
+			counter = &p.unknown
 		}
-		select {
-		case <-p.freed:
-		case <-timer.C:
-			return p.tryAny()
+		s := p.tryAny()
+		if s == nil {
+			return
 		}
+		if s.counter = counter; counter != nil {
+			*counter++
+		}
+		p.dequeue(next).granted <- s
 	}
 }
 
-func (p *pool) release(s *slot) {
-	s.mu.Unlock()
-	p.recent.Put(s)
-	if p.waiting.Load() > 0 {
-		select {
-		case p.freed <- struct{}{}:
-		default:
+// cheapest takes the oldest among equals, but the newest of unknown cost: if
+// those pile up they are slow, and a newcomer is more likely not to be.
+func (p *pool) cheapest() (index int, lowest cost) {
+	for i, w := range p.queue {
+		if c := p.costs.of(w.key); i == 0 || c < lowest || c == lowest && c == costUnknown {
+			index, lowest = i, c
+		}
+		if lowest == costQuick {
+			break
 		}
 	}
+	return index, lowest
+}
+
+func (p *pool) dequeue(i int) *waiter {
+	w := p.queue[i]
+	p.queue = slices.Delete(p.queue, i, i+1)
+	p.queued.Add(-1)
+	return w
+}
+
+func (p *pool) release(s *slot) {
+	counter := s.counter
+	s.counter = nil
+	s.mu.Unlock()
+	p.recent.Put(s)
+	if counter == nil && p.queued.Load() == 0 {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if counter != nil {
+		*counter--
+	}
+	p.grant()
 }
 
 func (p *pool) close() {
