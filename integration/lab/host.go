@@ -33,6 +33,7 @@ type Host struct {
 	Build *Need
 
 	lab   *Lab
+	site  *Site  // nil for a host on the lab's own network
 	id    byte   // names its link and hardware address
 	tools string // the directory laid over /usr; empty unless the host can run pods
 

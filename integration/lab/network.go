@@ -38,25 +38,27 @@ func (h *Host) connect() error {
 		return err
 	}
 	defer namespace.Close()
-	err = h.lab.Hub.InNetwork(func() error {
+	gateway, bridge, v4, v6 := h.attachment()
+	err = gateway.InNetwork(func() error {
 		veth := netlink.NewVeth(linkAttrs(h.port()))
 		veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = uplink, h.mac(), netlink.NsFd(namespace.Fd())
-		return errors.Join(netlink.LinkAdd(veth), addPort(h.port()))
+		return errors.Join(netlink.LinkAdd(veth), addPortTo(bridge, h.port()))
 	})
 	if err != nil {
 		return err
 	}
 	err = h.InNetwork(func() error {
 		return errors.Join(h.configureUplink(),
-			netlink.RouteAdd(&netlink.Route{Gw: h.lab.Hub.IP.AsSlice()}),
-			netlink.RouteAdd(&netlink.Route{Gw: h.lab.Hub.IP6.AsSlice()}))
+			netlink.RouteAdd(&netlink.Route{Gw: v4.AsSlice()}),
+			netlink.RouteAdd(&netlink.Route{Gw: v6.AsSlice()}))
 	})
 	return errors.Join(err, h.applyFilters())
 }
 
 // disconnect removes the link now; the kernel would take its time, and a reboot needs the name.
 func (h *Host) disconnect() {
-	_ = h.lab.Hub.InNetwork(func() error { return onLink(h.port(), netlink.LinkDel) }) // the hub has none
+	gateway, _, _, _ := h.attachment()
+	_ = gateway.InNetwork(func() error { return onLink(h.port(), netlink.LinkDel) }) // the hub has none
 }
 
 func (h *Host) configureHub() error {
@@ -98,8 +100,10 @@ func onLink(name string, work func(netlink.Link) error) error {
 func setUp(name string) error { return onLink(name, netlink.LinkSetUp) }
 
 // addPort puts one of the hub's links on the bridge.
-func addPort(name string) error {
-	return onLink(uplink, func(bridge netlink.Link) error {
+func addPort(name string) error { return addPortTo(uplink, name) }
+
+func addPortTo(bridgeName, name string) error {
+	return onLink(bridgeName, func(bridge netlink.Link) error {
 		return onLink(name, func(port netlink.Link) error {
 			return errors.Join(netlink.LinkSetMaster(port, bridge), netlink.LinkSetUp(port))
 		})

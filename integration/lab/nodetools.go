@@ -35,14 +35,18 @@ var NodeTools = &Need{name: "the tools that run pods", optional: true, prepare: 
 // NodeHost adds a host that can run a real kubelet and real pods. It needs root, and [NodeTools] passed to [Main].
 func (l *Lab) NodeHost(t T, name string) *Host {
 	t.Helper()
+	return l.newHost(name, l.nextNumber()).bootForPods(t)
+}
+
+func (h *Host) bootForPods(t T) *Host {
+	t.Helper()
 	tools := NodeTools.Path(t)
-	h := l.newHost(name, l.nextNumber())
 	h.tools = tools
 	h.boot(t)
 	images, err := filepath.Glob(filepath.Join(tools, "*.tar"))
 	must(t, "listing images", err)
 	for _, image := range images {
-		must(t, "giving "+name+" an image", linkOrCopy(image, filepath.Join(h.imageDir(), filepath.Base(image))))
+		must(t, "giving "+h.Name+" an image", linkOrCopy(image, filepath.Join(h.imageDir(), filepath.Base(image))))
 	}
 	return h
 }
