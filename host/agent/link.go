@@ -25,6 +25,7 @@ type Link struct {
 	client     *tunnel.Client // nil before Prepare
 	told       chan struct{}  // closed at the first settings
 	up         chan struct{}
+	localAPI   netip.AddrPort
 }
 
 // NewLink returns a Link that connects once it is run.

@@ -36,6 +36,7 @@ func run(lc fx.Lifecycle, n *Node, link *Link) {
 		if err := n.writeKubeconfigs(local.Addr()); err != nil {
 			return err
 		}
+		link.localAPI = local.Addr().(*net.TCPAddr).AddrPort()
 		link.Prepare()
 		close(n.started)
 		return nil

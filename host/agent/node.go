@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/internal/wgkey"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
@@ -66,6 +67,14 @@ func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description,
 	}
 	if n.request.Password, err = n.dir.password(); err != nil {
 		return nil, err
+	}
+	// Sent under every backend, so that the cluster can change to WireGuard while it runs.
+	if !description.TunnelOnly {
+		key, err := wgkey.Ensure(dir.Agent())
+		if err != nil {
+			return nil, err
+		}
+		n.request.Node.WireGuardKey = key.Claim(description.Name)
 	}
 	n.request.Keys, err = n.dir.publicKeys()
 	return n, err

@@ -96,6 +96,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			datastore
 			node records
 			policies
+			relay
 			revoked nodes
 			rollout reports
 			server list

@@ -21,6 +21,7 @@ import (
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/nodesync"
 	"github.com/postern-project/postern/host/pki"
+	"github.com/postern-project/postern/host/podnet"
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/roster"
@@ -48,6 +49,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		roster.Enlist,
 		policy.Installs,
 		nodesync.Module,
+		podnet.RelayModule,
 
 		controlplane.Module,
 		controlplane.Components,

@@ -18,12 +18,13 @@ type Settings map[string]string
 // SettingsOf picks them out of a configuration.
 func SettingsOf(cfg *config.Config) Settings {
 	return Settings{
-		ModeKey:           fmt.Sprint(cfg.EgressSelectorMode),
-		"cluster-cidr":    commas(cfg.ClusterCIDR),
-		"service-cidr":    commas(cfg.ServiceCIDR),
-		"cluster-dns":     commas(cfg.ClusterDNS),
-		"cluster-domain":  cfg.ClusterDomain,
-		"flannel-backend": cfg.FlannelBackend,
+		ModeKey:               fmt.Sprint(cfg.EgressSelectorMode),
+		"cluster-cidr":        commas(cfg.ClusterCIDR),
+		"service-cidr":        commas(cfg.ServiceCIDR),
+		"cluster-dns":         commas(cfg.ClusterDNS),
+		"cluster-domain":      cfg.ClusterDomain,
+		"flannel-backend":     cfg.FlannelBackend,
+		"flannel-external-ip": fmt.Sprint(cfg.FlannelExternalIP),
 	}
 }
 

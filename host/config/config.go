@@ -81,7 +81,8 @@ type ControlPlane struct {
 	ServiceCIDR              []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family; fd00:43::/112 by default where the pods' is IPv6"`
 	ClusterDNS               []netip.Addr   `key:"cluster-dns" shown:"the tenth address of each service-cidr" help:"Addresses of the cluster's DNS Service"`
 	ClusterDomain            string         `key:"cluster-domain" default:"cluster.local" kind:"dns" help:"DNS domain of the cluster"`
-	FlannelBackend           string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,none" help:"How pod traffic travels between nodes; none leaves it to your CNI"`
+	FlannelBackend           string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,wireguard-native,none" help:"How pod traffic travels between nodes; wireguard-native crosses NATs, and none leaves it to your CNI"`
+	FlannelExternalIP        bool           `key:"flannel-external-ip" help:"Have vxlan and host-gw send pod traffic to a node's node-external-ip, where one is set"`
 	Disable                  []string       `key:"disable" split:"true" oneof:"coredns,servicelb,traefik,local-storage,metrics-server,runtimes" help:"Packaged components to leave out; Postern ships only coredns"`
 	DisableAgent             bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
 	WriteKubeconfig          string         `key:"write-kubeconfig" short:"o" kind:"path" help:"Where to write the admin kubeconfig"`

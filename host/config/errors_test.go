@@ -48,7 +48,7 @@ func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 		{file("cluster-cidr: fd00::/56\nservice-cidr: 10.43.0.0/16"), "same IP family"},
 		{file("cluster-dns: 10.1.1.1"), "outside service-cidr"},
 		{file("service-cidr: 10.43.0.0/30"), "too small"},
-		{file("flannel-backend: wireguard-native"), "not one of vxlan, host-gw, none"},
+		{file("flannel-backend: ipsec"), "not one of vxlan, host-gw, wireguard-native, none"},
 		{file("etcd-snapshot-schedule-cron: '61 * * * *'"), "not a cron expression"},
 		{file("etcd-snapshot-schedule-cron: TZ=UTC"), "not a cron expression"},
 		{file("etcd-snapshot-schedule-cron: 0 0 30 2 *"), "never comes"},

@@ -44,7 +44,6 @@ var lacking = map[string]lack{
 	"tls-san-security":                  {serverOnly: true, isBool: true, instead: "list every name in tls-san, as clients can add none"},
 	"service-node-port-range":           {serverOnly: true, instead: "add service-node-port-range to kube-apiserver-arg"},
 	"flannel-ipv6-masq":                 {serverOnly: true, isBool: true},
-	"flannel-external-ip":               {serverOnly: true, isBool: true},
 	"servicelb-namespace":               {serverOnly: true},
 	"write-kubeconfig-group":            {serverOnly: true, instead: "write it to a set-group-ID directory"},
 	"helm-job-image":                    {serverOnly: true},

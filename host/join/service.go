@@ -77,6 +77,10 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 	if err := request.Node.Validate(); err != nil {
 		return refuse(http.StatusBadRequest, "%v", err)
 	}
+	// Such an agent would take the backend for host-gw, and send pods' packets in the clear.
+	if s.cluster.FlannelBackend == "wireguard-native" && !request.Node.TunnelOnly && len(request.Node.WireGuardKey) == 0 {
+		return refuse(http.StatusForbidden, "this agent is too old for flannel-backend wireguard-native; upgrade postern on %s", request.Node.Name)
+	}
 	if len(request.Password) < minPassword {
 		return refuse(http.StatusBadRequest, "the node password has fewer than %d bytes; delete agent/node-password to have a new one made", minPassword)
 	}

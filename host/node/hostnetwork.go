@@ -29,7 +29,7 @@ func firewallNeeds(self nodeinfo.Description, cluster join.Cluster) firewall.Nee
 	switch podnet.Backend(cluster.FlannelBackend) {
 	case podnet.VXLAN:
 		needs.Ports = []firewall.Port{{Number: 8472, Protocol: firewall.UDP, Use: "vxlan between nodes"}}
-	case "wireguard-native":
+	case podnet.WireGuard:
 		needs.Ports = []firewall.Port{{Number: 51820, Protocol: firewall.UDP, Use: "direct WireGuard paths", Optional: true}}
 	case podnet.None:
 		needs.Forward = nil // another CNI has needs of its own

@@ -44,6 +44,7 @@ const retryEvery = 2 * time.Second
 // Module runs the node. It works in the background, so that a kubelet that
 // will not start takes down neither the tunnel nor a server's control plane.
 var Module = fx.Module("node",
+	podnet.Module,
 	fx.Provide(Preflight, New, func(n *Node) health.Out {
 		return health.Out{Check: health.Check{Name: "node", Report: n.report}}
 	}, func(n *Node) health.Out {
@@ -65,6 +66,7 @@ type Params struct {
 	Agent      *agent.Node
 	Supervisor *process.Supervisor
 	Log        *slog.Logger
+	PodNetwork *podnet.Host
 }
 
 // A Node is this machine's role as a Kubernetes node.
@@ -75,6 +77,7 @@ type Node struct {
 	layout     layout
 	agent      *agent.Node
 	supervisor *process.Supervisor
+	podNetwork *podnet.Host
 	runtime    *runtime
 	log        *slog.Logger
 	// rejoined gets a value when the agent has new certificates.
@@ -92,7 +95,7 @@ type Node struct {
 func New(p Params) (*Node, error) {
 	n := &Node{
 		cfg: p.Config, self: p.Self, machine: p.Machine, layout: newLayout(p.Dir),
-		agent: p.Agent, supervisor: p.Supervisor, log: p.Log, rejoined: make(chan struct{}, 1),
+		agent: p.Agent, supervisor: p.Supervisor, podNetwork: p.PodNetwork, log: p.Log, rejoined: make(chan struct{}, 1),
 	}
 	n.state.set(partStart, errors.New("waiting to join a server"))
 	n.agent.OnRenew(func() { background.Wake(n.rejoined) })
@@ -231,6 +234,7 @@ func (n *Node) network() *podnet.Network {
 	return &podnet.Network{
 		Node: n.self.Name, Backend: podnet.Backend(n.cluster.FlannelBackend), ClusterCIDR: n.cluster.ClusterCIDR,
 		CNIFile: filepath.Join(n.cniConfDir(), cniFileName), LeaseDir: n.layout.leases(),
+		ServiceCIDR: n.cluster.ServiceCIDR, CNIBinDir: n.machine.cniBinDir, Host: n.podNetwork,
 		Follower: &peers.Follower{Get: n.agent.Get}, Log: n.log,
 		Report: func(err error) { n.state.set(partNetwork, err) },
 	}

@@ -18,6 +18,7 @@ import (
 const (
 	MaxAddresses       = 16 // in each list
 	MaxAnnotationBytes = 16 << 10
+	maxKeyBytes        = 256
 )
 
 // Description is a node's own account of its name and addresses. Its JSON form
@@ -37,6 +38,8 @@ type Description struct {
 	PodTrafficIPs []netip.Addr `json:"podTrafficIPs,omitempty"`
 	// ExternalCloud means that the operator has told the kubelet to wait for a cloud controller.
 	ExternalCloud bool `json:"externalCloud,omitempty"`
+	// WireGuardKey is the node's public key, signed for its name. The agent adds it.
+	WireGuardKey []byte `json:"wireGuardKey,omitempty"`
 }
 
 // Validate reports the first thing in d that no honest node would send. Errors
@@ -58,6 +61,9 @@ func (d Description) Validate() error {
 		if err != nil {
 			return err
 		}
+	}
+	if len(d.WireGuardKey) > maxKeyBytes {
+		return fmt.Errorf("the node's WireGuard key takes %d bytes, and the limit is %d", len(d.WireGuardKey), maxKeyBytes)
 	}
 	size := 0
 	for key, value := range d.Annotations {
@@ -101,7 +107,7 @@ func (d Description) Equal(o Description) bool {
 		d.ExternalCloud == o.ExternalCloud && slices.Equal(d.PodTrafficIPs, o.PodTrafficIPs) &&
 		slices.Equal(d.InternalIPs, o.InternalIPs) && slices.Equal(d.ExternalIPs, o.ExternalIPs) &&
 		slices.Equal(d.InternalDNS, o.InternalDNS) && slices.Equal(d.ExternalDNS, o.ExternalDNS) &&
-		maps.Equal(d.Annotations, o.Annotations)
+		maps.Equal(d.Annotations, o.Annotations) && slices.Equal(d.WireGuardKey, o.WireGuardKey)
 }
 
 func validateIPs(key string, ips []netip.Addr) error {

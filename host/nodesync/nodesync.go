@@ -29,14 +29,18 @@ type Joined interface {
 // Module provides four controllers and the route that agents follow their peers on.
 var Module = fx.Module("nodesync",
 	fx.Provide(
-		peers.NewTable,
+		func(cfg *config.Config) *peers.Table {
+			table := peers.NewTable()
+			table.Backend = cfg.FlannelBackend
+			return table
+		},
 		peersRoute,
 		provideAliasWriter,
 		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, ExternalCloud: cfg.DisableCloudController, Log: log}}
 		},
 		func(cfg *config.Config, joined *join.Registry, table *peers.Table, index *routes.Index, log *slog.Logger) controllers.Out {
-			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, Table: table, Index: index, Log: log}}
+			return controllers.Out{Controller: Publisher{Joined: joined, ClusterCIDR: cfg.ClusterCIDR, ExternalIP: cfg.FlannelExternalIP, Table: table, Index: index, Log: log}}
 		},
 		func(cfg *config.Config, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: DNS{Config: cfg, Log: log}}

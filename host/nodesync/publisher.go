@@ -28,6 +28,8 @@ type Publisher struct {
 	ClusterCIDR []netip.Prefix
 	Table       *peers.Table
 	Log         *slog.Logger
+	// ExternalIP is flannel-external-ip.
+	ExternalIP bool
 	// Index judges the nodes' addresses. It may be nil.
 	Index *routes.Index
 }
@@ -59,9 +61,10 @@ func (p Publisher) Register(r *controllers.Registry) error {
 	}
 	return r.Go(func(ctx context.Context) {
 		var reported map[string]error
+		keys := &keyCache{log: p.Log}
 		for {
 			nodes, _ := r.NodeLister().List(labels.Everything()) // a cache cannot fail
-			admitted, refused := peers.Admit(p.ClusterCIDR, p.claims(nodes))
+			admitted, refused := peers.Admit(p.ClusterCIDR, p.withBackendFields(p.claims(nodes), keys))
 			p.Table.Replace(p.withoutRefusedAddresses(admitted, refused))
 			for name, why := range refused {
 				if reported[name] == nil {

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 	"time"
 )
 
@@ -21,6 +22,7 @@ type Follower struct {
 	Get func(ctx context.Context, path string) (*http.Response, error)
 
 	version string
+	backend string
 	peers   map[string]Peer
 }
 
@@ -36,6 +38,9 @@ func (f *Follower) Next(ctx context.Context) (map[string]Peer, error) {
 		}
 	}
 }
+
+// Backend returns the flannel-backend of the server that Next last heard from, or "" if that is too old to tell.
+func (f *Follower) Backend() string { return f.backend }
 
 func (f *Follower) poll(ctx context.Context) (changed bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, longPoll+10*time.Second)
@@ -77,13 +82,13 @@ func (f *Follower) read(body io.Reader) error {
 	for _, name := range u.Gone {
 		delete(f.peers, name)
 	}
-	f.version = u.Version
+	f.version, f.backend = u.Version, u.Backend
 	return nil
 }
 
 func (p Peer) wellFormed() bool {
 	ok := true
-	for _, addr := range p.Addresses {
+	for _, addr := range slices.Concat(p.Addresses, p.External) {
 		ok = ok && addr.IsValid()
 	}
 	for _, cidr := range p.PodCIDRs {

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/gaissmai/bart"
+
+	"github.com/postern-project/postern/host/internal/wgkey"
 )
 
 // Path is where a server's supervisor port serves the Table.
@@ -22,16 +24,23 @@ type Peer struct {
 	Name      string         `json:"name"`
 	Addresses []netip.Addr   `json:"addresses"`
 	PodCIDRs  []netip.Prefix `json:"podCIDRs"`
+	// External is the node's node-external-ip, if pod traffic may be sent there.
+	External []netip.Addr `json:"external,omitempty"`
+	// Key is zero unless the backend is WireGuard, and for an agent that is too old for it.
+	Key wgkey.Public `json:"key,omitzero"`
 }
 
 // Equal reports whether both say the same.
 func (p Peer) Equal(o Peer) bool {
-	return p.Name == o.Name && slices.Equal(p.Addresses, o.Addresses) && slices.Equal(p.PodCIDRs, o.PodCIDRs)
+	return p.Name == o.Name && slices.Equal(p.Addresses, o.Addresses) && slices.Equal(p.PodCIDRs, o.PodCIDRs) &&
+		slices.Equal(p.External, o.External) && p.Key == o.Key
 }
 
 // An update brings an agent from the version that it named to Version.
 type update struct {
 	Version string `json:"version"`
+	// Backend is the server's flannel-backend. Older servers leave it out.
+	Backend string `json:"backend,omitempty"`
 	// Partial means that Peers and Gone are changes. Otherwise Peers is everyone.
 	Partial bool     `json:"partial,omitempty"`
 	Peers   []Peer   `json:"peers,omitempty"`
@@ -52,11 +61,17 @@ func Admit(cluster []netip.Prefix, claims []Claim) (admitted []Peer, refused map
 	})
 	refused = map[string]error{}
 	var taken bart.Lite
+	owners := map[wgkey.Public]string{}
 	for _, claim := range claims {
-		if err := check(cluster, &taken, claim.Peer); err != nil {
+		err := check(cluster, &taken, claim.Peer)
+		if owner := owners[claim.Key]; owner != "" && claim.Key != (wgkey.Public{}) {
+			err = fmt.Errorf("it has the WireGuard key of %s, as a copied disk would; delete agent/wireguard.key in its data directory, and restart it", owner)
+		}
+		if err != nil {
 			refused[claim.Name] = err
 			continue
 		}
+		owners[claim.Key] = claim.Name
 		for _, cidr := range claim.PodCIDRs {
 			taken.Insert(cidr)
 		}

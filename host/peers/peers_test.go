@@ -15,6 +15,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/postern-project/postern/host/internal/wgkey"
 )
 
 func peer(name, address, cidr string) Peer {
@@ -41,6 +43,19 @@ func TestClaimsThatWouldDivertTrafficAreRefused(t *testing.T) {
 			!strings.Contains(fmt.Sprint(refused["new"]), c.refusal) {
 			t.Errorf("%s at %s: admitted %v, refused %v; want %q", c.cidr, c.address, admitted, refused, c.refusal)
 		}
+	}
+}
+
+func TestOfTwoNodesWithOneKeyTheOlderIsAdmitted(t *testing.T) {
+	var claims []Claim
+	for i, key := range []wgkey.Public{{}, {}, {1}, {2}, {1}} {
+		p := peer(fmt.Sprint("n", i), "192.0.2.1", fmt.Sprintf("10.42.%d.0/24", i))
+		p.Key = key
+		claims = append(claims, Claim{p, time.Unix(int64(i), 0)})
+	}
+	_, refused := Admit([]netip.Prefix{netip.MustParsePrefix("10.42.0.0/16")}, claims)
+	if len(refused) != 1 || !strings.Contains(fmt.Sprint(refused["n4"]), "key of n2") {
+		t.Errorf("refused %v", refused)
 	}
 }
 

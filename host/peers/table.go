@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
-	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -21,6 +20,9 @@ const (
 
 // A Table serves the present peers to agents, which wait on it for changes.
 type Table struct {
+	// Backend is the server's flannel-backend, by which agents notice a change. Set it before Replace.
+	Backend string
+
 	mu    sync.Mutex
 	peers map[string]Peer
 	// version is a hash of peers, so that it means the same on every server. It is empty before Replace.
@@ -45,8 +47,10 @@ func (t *Table) Replace(all []Peer) {
 		next[p.Name] = p
 	}
 	hash := sha256.New()
+	encoder := json.NewEncoder(hash)
+	_ = encoder.Encode(t.Backend) // neither these types nor a hash can fail
 	for _, name := range slices.Sorted(maps.Keys(next)) {
-		_, _ = fmt.Fprintln(hash, name, next[name].Addresses, next[name].PodCIDRs)
+		_ = encoder.Encode(next[name])
 	}
 	version := hex.EncodeToString(hash.Sum(nil)[:16])
 
@@ -61,6 +65,21 @@ func (t *Table) Replace(all []Peer) {
 	t.peers, t.version = next, version
 	close(t.changed)
 	t.changed = make(chan struct{})
+}
+
+// Lookup returns a peer, and whether it is listed.
+func (t *Table) Lookup(name string) (Peer, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	p, listed := t.peers[name]
+	return p, listed
+}
+
+// Changed returns a channel that is closed at the next change.
+func (t *Table) Changed() <-chan struct{} {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.changed
 }
 
 func differing(old, next map[string]Peer) []string {
@@ -109,7 +128,7 @@ func (t *Table) since(version string) (*update, <-chan struct{}) {
 	if t.version == "" || t.version == version {
 		return nil, t.changed
 	}
-	u := &update{Version: t.version}
+	u := &update{Version: t.version, Backend: t.Backend}
 	names := map[string]bool{}
 	for _, change := range slices.Backward(t.history) {
 		for _, name := range change.names {

@@ -12,6 +12,10 @@ import (
 // Plugins are the CNI programs that a node needs. The runtime itself calls loopback.
 var Plugins = []string{"bridge", "host-local", "portmap", "loopback"}
 
+// bandwidthPlugin applies a pod's kubernetes.io/ingress-bandwidth and egress-bandwidth. It is
+// used where it is installed: naming one that is missing would keep every pod from starting.
+const bandwidthPlugin = "bandwidth"
+
 type confList struct {
 	CNIVersion string   `json:"cniVersion"`
 	Name       string   `json:"name"`
@@ -41,12 +45,12 @@ type ipRange struct {
 }
 
 // writeCNI leaves an unchanged file alone, since the runtime reloads at each write.
-func writeCNI(file, leaseDir string, cidrs []netip.Prefix, mtu int) error {
+func writeCNI(file, leaseDir string, cidrs []netip.Prefix, mtu int, withBandwidth bool) error {
 	addresses := &ipam{Type: "host-local", DataDir: leaseDir}
 	for _, cidr := range cidrs {
 		addresses.Ranges = append(addresses.Ranges, []ipRange{{Subnet: cidr, Gateway: gateway(cidr)}})
 	}
-	text, err := json.MarshalIndent(confList{
+	list := confList{
 		// The newest version that the plugins of every supported distribution speak.
 		CNIVersion: "0.4.0",
 		Name:       "postern",
@@ -55,7 +59,11 @@ func writeCNI(file, leaseDir string, cidrs []netip.Prefix, mtu int) error {
 			{Type: "bridge", Bridge: BridgeName, IsDefaultGateway: true, ForceAddress: true, HairpinMode: true, MTU: mtu, IPAM: addresses},
 			{Type: "portmap", Capabilities: map[string]bool{"portMappings": true}},
 		},
-	}, "", "  ")
+	}
+	if withBandwidth {
+		list.Plugins = append(list.Plugins, plugin{Type: bandwidthPlugin, Capabilities: map[string]bool{"bandwidth": true}})
+	}
+	text, err := json.MarshalIndent(list, "", "  ")
 	if err != nil {
 		return err
 	}

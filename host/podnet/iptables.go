@@ -18,6 +18,7 @@ import (
 const (
 	natChain     = "POSTERN-POSTROUTING"
 	forwardChain = "POSTERN-FORWARD"
+	sourceChain  = "POSTERN-PREROUTING"
 )
 
 // nodeChains are prefixes of the chains that pods leave behind: ours, portmap's, kube-proxy's and the kubelet's.
@@ -38,9 +39,16 @@ func rules(backend Backend, cluster netip.Prefix) string {
 		fmt.Sprintf("-A %s -s %s -d %[2]s -j RETURN", natChain, cluster),
 		fmt.Sprintf("-A %s -s %s ! -d %s -j MASQUERADE --random-fully", natChain, cluster, multicast),
 	}
-	if backend == VXLAN {
+	if link := backend.link(); link != "" {
 		// An answer to any other source would not come back through the overlay.
-		lines = append(lines, fmt.Sprintf("-A %s -o %s -j MASQUERADE --random-fully", natChain, VXLANName))
+		lines = append(lines, fmt.Sprintf("-A %s -o %s -j MASQUERADE --random-fully", natChain, link))
+	}
+	lines = append(lines, "COMMIT", "*mangle", ":"+sourceChain+" - [0:0]")
+	if backend == WireGuard {
+		// A pod's address is believed only from our own links, or a neighbour could send from it in the clear.
+		lines = append(lines,
+			fmt.Sprintf("-A %s -i lo -j RETURN", sourceChain),
+			fmt.Sprintf("-A %s ! -i postern+ -s %s -j DROP", sourceChain, cluster))
 	}
 	return strings.Join(append(lines, "COMMIT", ""), "\n")
 }
@@ -54,7 +62,7 @@ func ensureRules(ctx context.Context, backend Backend, cluster netip.Prefix) err
 		return err
 	}
 	// Appended, so that kube-proxy and any network policy see a packet first.
-	for _, jump := range [][3]string{{"filter", "FORWARD", forwardChain}, {"nat", "POSTROUTING", natChain}} {
+	for _, jump := range [][3]string{{"filter", "FORWARD", forwardChain}, {"nat", "POSTROUTING", natChain}, {"mangle", "PREROUTING", sourceChain}} {
 		edit := func(verb string) error {
 			_, err := process.Output(ctx, nil, program, "--wait", "-t", jump[0], verb, jump[1], "-j", jump[2])
 			return err

@@ -40,6 +40,9 @@ func podMTU(backend Backend, self peers.Peer) (int, error) {
 		mtu = 1500 // a routed address on lo says nothing about the wire
 	}
 	switch {
+	case backend == WireGuard:
+		// Room for IPv6 around it, and for no more than the Internet carries. IPv6 inside needs 1280.
+		return max(min(mtu, 1500)-80, 1280), nil
 	case backend != VXLAN:
 		return mtu, nil
 	case local.Is4():
@@ -63,18 +66,33 @@ func ensureVXLAN(self peers.Peer, mtu int) (int, error) {
 		}
 		link = want
 	}
+	if err := raise(link, self); err != nil {
+		return 0, fmt.Errorf("%w; does another program use UDP port %d?", err, vxlanPort)
+	}
+	return link.Attrs().Index, nil
+}
+
+// raise gives an overlay link the bridge's addresses, so that what the node
+// sends to other nodes' pods is answered through the overlay, and brings it up.
+func raise(link netlink.Link, self peers.Peer) error {
 	for _, cidr := range self.PodCIDRs {
-		// With the bridge's address here too, what the node sends to other nodes' pods is answered through the overlay.
 		own := gateway(cidr)
 		addr := &netlink.Addr{IPNet: toIPNet(netip.PrefixFrom(own, own.BitLen())), Flags: unix.IFA_F_NODAD}
 		if err := netlink.AddrReplace(link, addr); err != nil {
-			return 0, fmt.Errorf("add %s to %s: %w", own, VXLANName, err)
+			return fmt.Errorf("add %s to %s: %w", own, link.Attrs().Name, err)
+		}
+	}
+	// Those of a former pod CIDR may be another node's by now.
+	have, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
+	for _, addr := range have {
+		if ip := toAddr(addr.IP); ip.IsGlobalUnicast() && !slices.ContainsFunc(self.PodCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) }) {
+			_ = netlink.AddrDel(link, &addr) // tried again at the next repair
 		}
 	}
 	if err := netlink.LinkSetUp(link); err != nil {
-		return 0, fmt.Errorf("bring up %s: %w; does another program use UDP port %d?", VXLANName, err, vxlanPort)
+		return fmt.Errorf("bring up %s: %w", link.Attrs().Name, err)
 	}
-	return link.Attrs().Index, nil
+	return nil
 }
 
 func removeLink(name string) error {
@@ -89,6 +107,19 @@ func removeLink(name string) error {
 		return fmt.Errorf("remove link %s: %w", name, err)
 	}
 	return nil
+}
+
+// bridgeNetworks returns this node's pod CIDRs as its bridge has them.
+func bridgeNetworks() (cidrs []netip.Prefix) {
+	if bridge, err := netlink.LinkByName(BridgeName); err == nil {
+		addrs, _ := netlink.AddrList(bridge, netlink.FAMILY_ALL)
+		for _, addr := range addrs {
+			if bits, _ := addr.Mask.Size(); addr.IP.IsGlobalUnicast() {
+				cidrs = append(cidrs, netip.PrefixFrom(toAddr(addr.IP), bits).Masked())
+			}
+		}
+	}
+	return cidrs
 }
 
 // removeBridge also removes the links of pods that were not torn down.

@@ -5,13 +5,20 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+	"github.com/vishvananda/netlink"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/retry"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/peers"
 )
 
@@ -20,65 +27,104 @@ const (
 	repairEvery = 30 * time.Second
 	// minUpdateInterval gathers the changes of a busy cluster, and of servers that briefly disagree.
 	minUpdateInterval = 200 * time.Millisecond
+	// serverWait is how long new pods wait for a server to confirm the pod CIDR that is on disk.
+	serverWait = 5 * time.Second
 )
 
 // A Network keeps one node's part of the pod network.
 type Network struct {
-	Node        string
-	Backend     Backend
-	ClusterCIDR []netip.Prefix
+	Node                     string
+	Backend                  Backend
+	ClusterCIDR, ServiceCIDR []netip.Prefix
 	// CNIFile is where the runtime reads its network from. Pods start only once it exists.
 	CNIFile string
+	// CNIBinDir is where the runtime finds its plugins, or empty if that is not known.
+	CNIBinDir string
 	// LeaseDir holds the pods' addresses, and should not outlast a reboot.
 	LeaseDir string
 	Follower *peers.Follower
-	Log      *slog.Logger
+	// Host may be nil, except with WireGuard.
+	Host *Host
+	Log  *slog.Logger
 	// Report is told of each change of state: nil, or what is wrong.
 	Report func(error)
 }
 
-// Run follows the cluster until ctx ends. It changes nothing before a server
-// has answered and undoes nothing when it ends, so pods never notice a restart.
+// A view is the cluster as one server has told of it, or as the disk has it.
+type view struct {
+	peers map[string]peers.Peer
+	// backend is empty if the server did not say.
+	backend Backend
+	// unconfirmed holds back new pods, since the node's pod CIDR may have changed while it was off.
+	unconfirmed bool
+}
+
+// Run follows the cluster until ctx ends. It leaves links, routes and rules in place
+// when it ends, so that pods notice a restart only with WireGuard, which runs in this process.
 func (n *Network) Run(ctx context.Context) {
-	updates := make(chan map[string]peers.Peer)
-	var following sync.WaitGroup
-	defer following.Wait()
-	following.Go(func() { n.follow(ctx, updates) })
+	updates := make(chan view)
+	var work sync.WaitGroup
+	defer work.Wait()
+	work.Go(func() { n.follow(ctx, updates) })
+	if n.Host != nil {
+		defer n.Host.show(nil)
+		if n.Backend != WireGuard {
+			work.Go(func() { n.Host.watch(ctx) })
+		}
+	}
+	overlay := wireGuard{network: n}
+	defer overlay.close()
 
 	repair := time.NewTicker(repairEvery)
 	defer repair.Stop()
 	var (
-		all      map[string]peers.Peer
-		retry    <-chan time.Time
-		delays   = retryDelays()
+		current  view
+		again    <-chan time.Time
+		waited   <-chan time.Time
+		delays   = &backoff.ExponentialBackOff{InitialInterval: time.Second, RandomizationFactor: 0.5, Multiplier: 1.5, MaxInterval: 5 * time.Second}
 		hasRules bool
+		rejoined time.Time
 		last     string
 	)
+	if n.Host != nil {
+		current = view{peers: n.Host.loadPeers(n.Node, n.Backend), unconfirmed: true}
+		again, waited = time.After(0), time.After(serverWait)
+	}
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case all = <-updates:
-		case <-retry:
+		case current = <-updates:
+		case <-again:
+		case <-waited:
+			current.unconfirmed = false
+		case <-overlay.done():
+			overlay.close()
 		case <-repair.C:
 			hasRules = false
 		}
-		if all == nil {
+		if current.peers == nil {
 			continue
 		}
-		self := all[n.Node]
-		if len(self.PodCIDRs) == 0 || len(self.Addresses) == 0 {
+		self := current.peers[n.Node]
+		// A deleted node's key stops working even if nothing else can be done now.
+		overlay.setPeers(current.peers)
+		err := n.checkSettings(self, current.backend)
+		if err != nil && n.Host != nil && time.Since(rejoined) > repairEvery {
+			rejoined = time.Now()
+			n.Host.agent.Rejoin()
+		}
+		if err == nil && (len(self.PodCIDRs) == 0 || len(self.Addresses) == 0) {
 			n.Report(errors.New("waiting for the cluster to give this node a pod CIDR"))
 			last = ""
 			continue
 		}
-		var err error
-		if !hasRules {
+		if err == nil && !hasRules {
 			err = n.ensureRules(ctx)
 			hasRules = err == nil
 		}
 		if err == nil {
-			err = n.apply(self, all)
+			err = n.apply(self, current, &overlay)
 		}
 		if ctx.Err() != nil {
 			return
@@ -87,7 +133,7 @@ func (n *Network) Run(ctx context.Context) {
 		if err == nil {
 			delays.Reset()
 		} else {
-			retry = time.After(delays.NextBackOff())
+			again = time.After(delays.NextBackOff())
 		}
 		state := fmt.Sprint(self.PodCIDRs, err)
 		switch {
@@ -101,24 +147,41 @@ func (n *Network) Run(ctx context.Context) {
 	}
 }
 
-func retryDelays() backoff.BackOff {
-	return &backoff.ExponentialBackOff{InitialInterval: time.Second, RandomizationFactor: 0.5, Multiplier: 1.5, MaxInterval: 5 * time.Second}
-}
-
-func (n *Network) follow(ctx context.Context, updates chan<- map[string]peers.Peer) {
-	next := func() (map[string]peers.Peer, error) { return n.Follower.Next(ctx) }
-	// The tunnel reports a lost server; the routes that we have stay good.
-	note := func(err error, _ time.Duration) {
-		n.Log.Debug("Cannot follow the other nodes' pod networks", "error", err)
-	}
+func (n *Network) follow(ctx context.Context, updates chan<- view) {
 	for ctx.Err() == nil {
-		all, _ := backoff.Retry(ctx, next, backoff.WithBackOff(retryDelays()), backoff.WithMaxElapsedTime(0), backoff.WithNotify(note))
+		// The tunnel reports a lost server; the routes that we have stay good.
+		all, err := retry.Until(ctx, retry.Policy{Pause: time.Second, MaxPause: 3 * time.Second}, func() (map[string]peers.Peer, error) {
+			all, err := n.Follower.Next(ctx)
+			if refusal, ok := errors.AsType[*join.Refusal](err); ok && n.Host != nil && (refusal.Status == http.StatusUnauthorized || refusal.Status == http.StatusForbidden) {
+				_ = os.Remove(n.Host.peersFile) // a node that was put out keeps no map of the cluster
+			}
+			return all, err
+		})
+		if err != nil {
+			return
+		}
 		select {
-		case updates <- all:
-			background.Pause(ctx, minUpdateInterval)
+		case updates <- view{peers: all, backend: Backend(n.Follower.Backend())}:
 		case <-ctx.Done():
 		}
+		if n.Host != nil {
+			if err := n.Host.savePeers(all); err != nil {
+				n.Log.Warn("Cannot store the list of nodes, so the pod network will need a server to start", "error", err)
+			}
+		}
+		background.Pause(ctx, minUpdateInterval)
 	}
+}
+
+// checkSettings finds what only joining again can mend.
+func (n *Network) checkSettings(self peers.Peer, announced Backend) error {
+	switch {
+	case announced != "" && announced != n.Backend:
+		return fmt.Errorf("the servers' flannel-backend has changed to %.40s; joining again to take it up", announced)
+	case n.Backend == WireGuard && self.Name != "" && self.Key != n.Host.key.Public():
+		return errors.New("the servers do not have this node's WireGuard key; joining again to send it")
+	}
+	return nil
 }
 
 func (n *Network) ensureRules(ctx context.Context) error {
@@ -133,26 +196,50 @@ func (n *Network) ensureRules(ctx context.Context) error {
 }
 
 // apply returns the first problem. A peer that cannot be routed holds up no other.
-func (n *Network) apply(self peers.Peer, all map[string]peers.Peer) error {
+func (n *Network) apply(self peers.Peer, current view, overlay *wireGuard) error {
 	mtu, err := podMTU(n.Backend, self)
 	if err != nil {
 		return err
 	}
-	paths, problems := plan(n.Backend, self, all)
-	overlay := 0
-	if n.Backend == VXLAN {
-		if overlay, err = ensureVXLAN(self, mtu); err == nil {
-			problems = append(problems, syncNeighbours(paths, overlay)...)
+	for _, other := range []Backend{VXLAN, WireGuard} {
+		if other != n.Backend {
+			err = errors.Join(err, removeLink(other.link()))
 		}
-	} else {
-		err = removeLink(VXLANName)
 	}
 	if err != nil {
 		return err
 	}
-	problems = append(problems, syncRoutes(paths, overlay)...)
-	if err := writeCNI(n.CNIFile, n.LeaseDir, self.PodCIDRs, mtu); err != nil {
-		return err
+	var routes []netlink.Route
+	var problems []error
+	if n.Backend == WireGuard {
+		if routes, err = overlay.ensure(self, current.peers, mtu); err != nil {
+			return err
+		}
+		if err := overlay.redirectAPI(self); err != nil {
+			problems = append(problems, err)
+		}
+	} else {
+		var paths []path
+		paths, problems = plan(n.Backend, self, current.peers)
+		link := 0
+		if n.Backend == VXLAN {
+			if link, err = ensureVXLAN(self, mtu); err != nil {
+				return err
+			}
+			problems = append(problems, syncNeighbours(paths, link)...)
+		}
+		routes = routesFor(paths, link)
+		removeRedirect() // left by a run with WireGuard that was killed
+	}
+	problems = append(problems, syncRoutes(routes, self.PodCIDRs)...)
+	if n.Host != nil {
+		n.Host.show(&snapshot{backend: n.Backend, self: self, peers: current.peers, mesh: overlay.mesh})
+	}
+	if !current.unconfirmed {
+		_, absent := exec.LookPath(filepath.Join(n.CNIBinDir, bandwidthPlugin))
+		if err := writeCNI(n.CNIFile, n.LeaseDir, self.PodCIDRs, mtu, n.CNIBinDir != "" && absent == nil); err != nil {
+			return err
+		}
 	}
 	switch len(problems) {
 	case 0:
@@ -163,7 +250,8 @@ func (n *Network) apply(self peers.Peer, all map[string]peers.Peer) error {
 	return fmt.Errorf("%w (and %d more)", problems[0], len(problems)-1)
 }
 
-// Remove deletes the pod network's routes and links, and the iptables rules of pods and Services.
+// Remove deletes the pod network's routes and links, and the rules of pods and Services.
 func Remove(ctx context.Context) error {
-	return errors.Join(append(syncRoutes(nil, 0), removeLink(VXLANName), removeBridge(), removeRules(ctx))...)
+	removeRedirect()
+	return errors.Join(append(syncRoutes(nil, bridgeNetworks()), removeLink(VXLANName), removeLink(WireGuardName), removeBridge(), removeRules(ctx))...)
 }

@@ -19,16 +19,23 @@ type Backend string
 
 // The backends.
 const (
-	VXLAN  Backend = "vxlan"
-	HostGW Backend = "host-gw"
-	None   Backend = "none"
+	VXLAN     Backend = "vxlan"
+	HostGW    Backend = "host-gw"
+	WireGuard Backend = "wireguard-native"
+	None      Backend = "none"
 )
 
 // The links on a node.
 const (
-	BridgeName = "postern0"
-	VXLANName  = "postern.vx"
+	BridgeName    = "postern0"
+	VXLANName     = "postern.vx"
+	WireGuardName = "postern.wg"
 )
+
+// link names the backend's overlay link, if it has one.
+func (b Backend) link() string {
+	return map[Backend]string{VXLAN: VXLANName, WireGuard: WireGuardName}[b]
+}
 
 // A path is the way to one pod CIDR of another node.
 type path struct {
@@ -51,18 +58,26 @@ func plan(backend Backend, self peers.Peer, all map[string]peers.Peer) (paths []
 			if backend == VXLAN {
 				family = underlay(self) // one link carries both families
 			}
-			node, ok := sameFamily(peer.Addresses, family)
+			node, ok := sameFamily(reachableAt(self, peer), family)
 			switch {
 			case !ok:
 				problems = append(problems, fmt.Errorf("no route to %s on %s, which has no %s address: add one to its node-ip", cidr, name, familyName(family)))
 			case slices.Contains(self.Addresses, node):
-				problems = append(problems, fmt.Errorf("no route to %s on %s, which has this node's address %s", cidr, name, node))
+				problems = append(problems, fmt.Errorf("no route to %s on %s, which has this node's address %s: for nodes behind different NATs, set flannel-backend to wireguard-native", cidr, name, node))
 			default:
 				paths = append(paths, path{cidr: cidr, node: node, mac: linkAddress(peer)})
 			}
 		}
 	}
 	return paths, problems
+}
+
+// reachableAt lists a peer's addresses, best first. Two nodes behind one external address use their own.
+func reachableAt(self, peer peers.Peer) []netip.Addr {
+	if slices.ContainsFunc(peer.External, func(ip netip.Addr) bool { return slices.Contains(self.External, ip) }) {
+		return peer.Addresses
+	}
+	return slices.Concat(peer.External, peer.Addresses)
 }
 
 // underlay is the address that a node's vxlan packets leave from. Nodes must

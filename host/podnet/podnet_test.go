@@ -32,12 +32,12 @@ func TestPlanRoutesEveryPeerThatItCan(t *testing.T) {
 	for backend, want := range map[Backend][]string{
 		VXLAN: {
 			"10.42.2.0/24 192.0.2.2", "fd00:42:0:2::/64 192.0.2.2", "10.42.3.0/24 192.0.2.3", "fd00:42:0:3::/64 192.0.2.3",
-			"no route to 10.42.4.0/24 on twin, which has this node's address 192.0.2.1",
+			"no route to 10.42.4.0/24 on twin, which has this node's address 192.0.2.1: for nodes behind different NATs, set flannel-backend to wireguard-native",
 		},
 		HostGW: {
 			"10.42.2.0/24 192.0.2.2", "fd00:42:0:2::/64 2001:db8::2", "10.42.3.0/24 192.0.2.3",
 			"no route to fd00:42:0:3::/64 on four, which has no IPv6 address: add one to its node-ip",
-			"no route to 10.42.4.0/24 on twin, which has this node's address 192.0.2.1",
+			"no route to 10.42.4.0/24 on twin, which has this node's address 192.0.2.1: for nodes behind different NATs, set flannel-backend to wireguard-native",
 		},
 	} {
 		paths, problems := plan(backend, self, all)

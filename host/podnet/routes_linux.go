@@ -3,40 +3,84 @@ package podnet
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
-// routeProtocol marks our routes (`ip route show proto 80`), so that a later run can tell them from the machine's own.
-const routeProtocol = 80
+const (
+	// routeProtocol marks our routes (`ip route show proto 113`), so that a later run can tell them from the machine's own.
+	routeProtocol = 113
+	// formerProtocol is what the first release used. It is Calico's too.
+	formerProtocol = 80
+)
 
-// syncRoutes makes our routes those of paths. They lead through the overlay link, unless its index is zero.
-func syncRoutes(paths []path, overlay int) []error {
-	have, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: routeProtocol}, netlink.RT_FILTER_PROTOCOL)
-	if err != nil {
-		return []error{fmt.Errorf("list routes: %w", err)}
+// newRoute has the metric just above the default. So it can be added beside a route of
+// the first release, before that is removed, and that release can add its own again.
+func newRoute(to netip.Prefix) netlink.Route {
+	route := netlink.Route{Dst: toIPNet(to), Protocol: routeProtocol, Priority: 1}
+	if to.Addr().Is6() {
+		route.Priority += 1024
 	}
-	var want []netlink.Route
+	return route
+}
+
+// routesFor returns the routes of paths. They lead through the vxlan link, unless its index is zero.
+func routesFor(paths []path, overlay int) (routes []netlink.Route) {
 	for _, p := range paths {
-		route := netlink.Route{Dst: toIPNet(p.cidr), Gw: p.node.AsSlice(), Protocol: routeProtocol}
+		route := newRoute(p.cidr)
+		route.Gw = p.node.AsSlice()
 		if overlay != 0 {
 			route.Gw, route.LinkIndex, route.Flags = gateway(p.cidr).AsSlice(), overlay, unix.RTNH_F_ONLINK
 		}
-		want = append(want, route)
+		routes = append(routes, route)
+	}
+	return routes
+}
+
+// syncRoutes makes our routes those in want. own are this node's pod CIDRs.
+func syncRoutes(want []netlink.Route, own []netip.Prefix) (errs []error) {
+	all, err := netlink.RouteList(nil, netlink.FAMILY_ALL)
+	if err != nil {
+		return []error{fmt.Errorf("list routes: %w", err)}
+	}
+	var have, former []netlink.Route
+	foreign := map[string]int{}
+	for _, r := range all {
+		switch {
+		case r.Protocol == routeProtocol:
+			have = append(have, r)
+		case isFormer(r, own):
+			former = append(former, r)
+		default:
+			foreign[r.Dst.String()] = r.Priority
+		}
+	}
+	for _, r := range want {
+		if metric, taken := foreign[r.Dst.String()]; taken && metric <= r.Priority {
+			errs = append(errs, fmt.Errorf("this machine already has a route to %s; remove it, or choose another cluster-cidr", r.Dst))
+		}
 	}
 	key := func(r *netlink.Route) string { return fmt.Sprint(r.Dst, " via ", r.Gw) }
-	return converge(have, want, key, netlink.RouteDel, func(r *netlink.Route) error {
-		// Add, not replace: a route that is not ours must stay.
+	errs = append(errs, converge(have, want, key, netlink.RouteDel, func(r *netlink.Route) error {
 		err := netlink.RouteAdd(r)
-		switch {
-		case errors.Is(err, unix.ENETUNREACH), errors.Is(err, unix.EHOSTUNREACH):
-			return errors.New("that node is not on this node's network, which host-gw needs; set flannel-backend to vxlan")
-		case errors.Is(err, unix.EEXIST):
-			return errors.New("this machine already has a route there; remove it, or choose another cluster-cidr")
+		if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) {
+			return errors.New("that node is not on this node's network, which host-gw needs; set flannel-backend to vxlan or wireguard-native")
 		}
 		return err
-	})
+	})...)
+	return append(errs, converge(former, nil, key, netlink.RouteDel, nil)...)
+}
+
+// isFormer tells the first release's routes from Calico's: they lead through a gateway, to a network of the size of this node's.
+func isFormer(r netlink.Route, own []netip.Prefix) bool {
+	if r.Protocol != formerProtocol || r.Dst == nil || r.Gw == nil {
+		return false
+	}
+	bits, length := r.Dst.Mask.Size()
+	return slices.ContainsFunc(own, func(cidr netip.Prefix) bool { return cidr.Bits() == bits && cidr.Addr().BitLen() == length })
 }
 
 // syncNeighbours tells the overlay link each gateway's hardware address, and which node has it.
