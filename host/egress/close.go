@@ -89,7 +89,7 @@ func (r *Router) followPolicies(ctx context.Context) {
 
 // recheck puts each question that led to c again, with its objects as they are now.
 func (r *Router) recheck(c *Conn) {
-	for _, p := range slices.Backward(c.questions) {
+	for _, p := range slices.Backward(c.decided.questions) {
 		if p.Node != nil {
 			p.Node = cmp.Or(r.index.Node(p.Node.Name), p.Node)
 		}
@@ -101,7 +101,7 @@ func (r *Router) recheck(c *Conn) {
 		if p.service != nil {
 			p.service = cmp.Or(r.index.Service(p.service.Namespace, p.service.Name), p.service)
 		}
-		if v, mustClose := r.chain.(rechecker).Recheck(r.request(c.query, p)); mustClose {
+		if v, mustClose := r.chain.(rechecker).Recheck(r.request(c.decided.query, p)); mustClose {
 			r.end(c, "policy "+v.Module+because(v.Reason))
 			return
 		}

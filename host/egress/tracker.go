@@ -105,7 +105,7 @@ func (t *Tracker) opened(r Record, q query, made link) *Conn {
 	r.State, r.Status, r.Route = StateOpen, 200, made.route
 	r.ConnectSeconds = time.Since(r.Time).Seconds()
 	t.metrics.connected(r)
-	c := &Conn{Stream: made.stream, tracker: t, record: r, query: q, questions: made.questions}
+	c := &Conn{Stream: made.stream, tracker: t, record: r, decided: &decided{q, made.questions}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.open[r.ID] = c
@@ -241,11 +241,16 @@ func (t *Tracker) openConns() []*Conn {
 type Conn struct {
 	Stream
 
-	tracker   *Tracker
-	record    Record
+	tracker  *Tracker
+	record   Record
+	decided  *decided // a pointer, since the release's Conn is comparable
+	closedBy atomic.Pointer[string]
+}
+
+// decided is what the policies were asked before a connection was made.
+type decided struct {
 	query     query
 	questions []candidate
-	closedBy  atomic.Pointer[string]
 }
 
 // Record describes the connection as it is now.

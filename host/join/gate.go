@@ -28,12 +28,12 @@ type Gate struct {
 	agentCA  *pki.CA
 	registry *Registry
 	// unnamed holds the nodes whose certificates are from a server that put no denylist.NodeGroup in them.
-	unnamed sync.Map
+	unnamed *sync.Map
 }
 
 // NewGate returns a Gate that takes the cluster's certificates and tokens.
 func NewGate(authorities *pki.Authorities, secrets token.Secrets, registry *Registry, expiring *Tokens, log *slog.Logger) *Gate {
-	return &Gate{TokenGate: NewTokenGate(secrets, expiring, log), agentCA: authorities.Agent, registry: registry}
+	return &Gate{TokenGate: NewTokenGate(secrets, expiring, log), agentCA: authorities.Agent, registry: registry, unnamed: &sync.Map{}}
 }
 
 // Node returns the name of the node whose certificate the request came with.
