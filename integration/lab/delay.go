@@ -14,10 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A delayLine carries a host's frames to and from the bridge, late. It runs in
+// A delayLine carries a host's frames to and from the bridge, as a Link would. It runs in
 // the test process, since not every kernel has netem.
 type delayLine struct {
-	oneWay       atomic.Int64
+	link         atomic.Pointer[Link]
 	host, bridge *os.File
 	unplug       func()
 }
@@ -25,17 +25,23 @@ type delayLine struct {
 // Delay adds to the round trip between the host and every other, until it is called again or the host reboots.
 func (h *Host) Delay(t T, roundTrip time.Duration) {
 	t.Helper()
+	h.delayLine(t).link.Store(&Link{RoundTrip: roundTrip})
+}
+
+func (h *Host) delayLine(t T) *delayLine {
+	t.Helper()
 	h.mu.Lock()
 	line := h.delay
 	h.mu.Unlock()
 	if line == nil {
 		line = &delayLine{}
+		line.link.Store(&Link{})
 		must(t, "delaying "+h.Name, line.insert(h.lab.Hub, h.port()))
 		h.mu.Lock()
 		h.delay = line
 		h.mu.Unlock()
 	}
-	line.oneWay.Store(int64(roundTrip / 2))
+	return line
 }
 
 func (d *delayLine) insert(hub *Host, port string) error {
@@ -73,13 +79,21 @@ func (d *delayLine) carry(from, to *os.File) {
 		}
 	}()
 	buffer := make([]byte, 128<<10)
+	var narrow bottleneck
 	for {
 		n, err := from.Read(buffer)
 		if errors.Is(err, os.ErrClosed) {
 			return
 		}
-		if err == nil {
-			queue <- frame{bytes.Clone(buffer[:n]), time.Now().Add(time.Duration(d.oneWay.Load()))}
+		if err != nil {
+			continue
+		}
+		link := *d.link.Load()
+		if from != d.host {
+			link.Uplink = 0
+		}
+		if left, ok := narrow.pass(&link, n, time.Now()); ok {
+			queue <- frame{bytes.Clone(buffer[:n]), left.Add(link.RoundTrip / 2)}
 		}
 	}
 }

@@ -15,6 +15,7 @@ type Op byte
 const (
 	Echo   Op = 'e' // send back everything, this byte included
 	Source Op = 's' // send without end
+	Noise  Op = 'n' // likewise, bytes that a Download can check
 	Sink   Op = 'k' // read to the end, then answer with the count in decimal
 )
 
@@ -52,6 +53,8 @@ func answer(c net.Conn) {
 		}
 	case Source:
 		Flood(c)
+	case Noise:
+		_, _ = io.Copy(c, noise())
 	case Sink:
 		_, _ = fmt.Fprint(c, Drain(c))
 	}
