@@ -110,6 +110,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			first list
 			join
 			list this server
+			open streams
 			revocations
 			scheduled snapshots
 			tunnels
@@ -144,6 +145,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			egress socket
 			informers
 			list this server
+			open streams
 			admin routes
 			health checks
 			ready message`},

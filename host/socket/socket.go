@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -141,6 +142,20 @@ func (s Socket) TuneForBulk() {
 	if s.raw != nil {
 		_ = s.raw.Control(func(fd uintptr) { tuneForBulk(int(fd)) })
 	}
+}
+
+// Link is what the kernel has measured of a TCP connection.
+type Link struct {
+	RoundTrip, ShortestRoundTrip time.Duration
+	Retransmissions              uint32
+}
+
+// Link returns zeros if the kernel does not tell.
+func (s Socket) Link() (link Link) {
+	if s.raw != nil {
+		_ = s.raw.Control(func(fd uintptr) { link = readLink(int(fd)) })
+	}
+	return link
 }
 
 // CloseWrite tells the peer that no more bytes follow.

@@ -9,3 +9,5 @@ func read(fd uintptr, p []byte) (int, error) { return unix.Read(int(fd), p) }
 func write(fd uintptr, p []byte) (int, error) { return unix.Write(int(fd), p) }
 
 func tuneForBulk(int) {}
+
+func readLink(int) Link { return Link{} }

@@ -34,8 +34,7 @@ func tuneForBulk(fd int) {
 	if unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent) != nil {
 		return
 	}
-	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil || time.Duration(info.Min_rtt)*time.Microsecond < longLink {
+	if readLink(fd).ShortestRoundTrip < longLink {
 		return
 	}
 	// Setting a size ends the kernel's own tuning, so do it only to get more.
@@ -46,4 +45,12 @@ func tuneForBulk(fd int) {
 	if 2*askable > automatic {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, longLinkBuffer)
 	}
+}
+
+func readLink(fd int) Link {
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return Link{}
+	}
+	return Link{time.Duration(info.Rtt) * time.Microsecond, time.Duration(info.Min_rtt) * time.Microsecond, info.Total_retrans}
 }

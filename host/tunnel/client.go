@@ -13,6 +13,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 // DefaultDrain lets a webhook call that has just begun run to its default time-out.
@@ -36,7 +38,9 @@ type ClientOptions struct {
 	OnRejected func(error)
 	// Drain is how long open streams get once Run's context ends. 0 means DefaultDrain.
 	Drain time.Duration
-	Log   *slog.Logger
+	// ResumeTimeout, if set, shortens the time for which a server lets streams wait for a new connection.
+	ResumeTimeout *time.Duration
+	Log           *slog.Logger
 }
 
 // Client holds one session to each server, and dials what they ask for.
@@ -47,13 +51,15 @@ type Client struct {
 	changed  signal
 	released signal // a stream has ended
 	// handshaking makes handshakes take turns, so that two addresses of one server yield one session.
-	handshaking chan struct{}
-	settingsMu  sync.Mutex // keeps OnSettings calls apart
-	serving     sync.WaitGroup
+	handshaking    chan struct{}
+	settingsMu     sync.Mutex // keeps OnSettings calls apart
+	serving        sync.WaitGroup
+	unacknowledged resume.Budget
 
-	mu       sync.Mutex
-	sessions map[*agentSession]struct{}
-	wanted   []ServerInfo
+	mu        sync.Mutex
+	sessions  map[*agentSession]struct{} // those that a server sends dials to
+	resumable map[string]*agentSession   // by server ID, with a connection or without
+	wanted    []ServerInfo
 }
 
 // NewClient returns a client that does nothing until Run.
@@ -62,7 +68,7 @@ func NewClient(options ClientOptions) *Client {
 	options.Log = cmp.Or(options.Log, slog.Default())
 	return &Client{
 		options: options, limits: defaultLimits(), instance: rand.Text(), handshaking: make(chan struct{}, 1),
-		sessions: map[*agentSession]struct{}{}, wanted: slices.Clone(options.Known),
+		sessions: map[*agentSession]struct{}{}, resumable: map[string]*agentSession{}, wanted: slices.Clone(options.Known),
 	}
 }
 
@@ -93,7 +99,13 @@ func (c *Client) Run(ctx context.Context) {
 	connecting.Wait()
 
 	var draining sync.WaitGroup
-	for _, session := range c.allSessions() {
+	c.mu.Lock()
+	sessions := maps.Clone(c.sessions)
+	for _, session := range c.resumable {
+		sessions[session] = struct{}{}
+	}
+	c.mu.Unlock()
+	for session := range sessions {
 		draining.Go(session.drain)
 	}
 	draining.Wait()
@@ -104,7 +116,7 @@ func (c *Client) Run(ctx context.Context) {
 func (c *Client) Connected() []ServerInfo {
 	var servers []ServerInfo
 	for _, session := range c.allSessions() {
-		servers = append(servers, session.server)
+		servers = append(servers, session.server())
 	}
 	slices.SortFunc(servers, func(a, b ServerInfo) int { return strings.Compare(a.ID, b.ID) })
 	return servers
@@ -152,7 +164,7 @@ func (c *Client) needs(address string) bool {
 	defer c.mu.Unlock()
 	have := map[string]bool{}
 	for session := range c.sessions {
-		have[session.server.ID] = true
+		have[session.serverID] = true
 	}
 	seed := slices.Contains(c.options.Seeds, address)
 	return len(have) == 0 || slices.ContainsFunc(c.wanted, func(server ServerInfo) bool {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/supervisor"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 	"github.com/postern-project/postern/host/version"
 )
 
@@ -127,7 +128,8 @@ func (c *Client) connect(ctx context.Context, address string) error {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	keep := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(longAgo) })
-	ws, handshake, err := c.upgrade(conn, address)
+	under := &websocketConn{conn}
+	ws, handshake, err := c.upgrade(under, address)
 	if !keep() {
 		err = fmt.Errorf("no answer to the handshake: %w", ctx.Err())
 	}
@@ -135,11 +137,17 @@ func (c *Client) connect(ctx context.Context, address string) error {
 		_ = conn.Close()
 		return err
 	}
-	return c.start(ctx, ws, address, handshake)
+	if session := c.resumed(handshake); session != nil {
+		session.address.Store(&address)
+		c.apply(session, handshake)
+		defer context.AfterFunc(ctx, func() { session.link.resumable.Disconnect(ctx.Err()) })()
+		return session.link.attach(conn)
+	}
+	return c.start(ctx, ws, under, address, handshake)
 }
 
 func (c *Client) upgrade(conn net.Conn, address string) (*websocket.Conn, welcome, error) {
-	handshake := hello{Version: version.String(), Instance: c.instance}
+	handshake := hello{Version: version.String(), Instance: c.instance, Resumable: c.resumeOffer()}
 	for _, server := range c.Connected() {
 		handshake.Have = append(handshake.Have, server.ID)
 	}
@@ -168,15 +176,27 @@ func (c *Client) upgrade(conn net.Conn, address string) (*websocket.Conn, welcom
 }
 
 // start serves a new session, and lists it once the server's first ping shows that the server has.
-func (c *Client) start(ctx context.Context, ws *websocket.Conn, address string, handshake welcome) (err error) {
-	session := newAgentSession(c, ServerInfo{ID: handshake.Server, Address: address})
-	if session.link, err = newLink(ws, &c.limits, session, session.accept); err != nil {
+func (c *Client) start(ctx context.Context, ws *websocket.Conn, under *websocketConn, address string, handshake welcome) error {
+	session, network := newAgentSession(c, ServerInfo{ID: handshake.Server, Address: address}), under.Conn
+	if terms := handshake.Resumable; terms != nil {
+		session.secret = terms.Secret
+		session.link.makeResumable(resume.AgentSession, terms.Timeout, &c.unacknowledged)
+	}
+	if err := session.link.open(ws, under, session.accept); err != nil {
 		return err
 	}
+	c.replace(session)
 	ws.SetPingHandler(session.onPing)
 	ws.SetPongHandler(session.onPong)
 	c.apply(session, handshake)
 	c.serving.Go(session.serve)
+	if session.link.resumable != nil {
+		c.serving.Go(func() {
+			if err := session.link.attach(network); err != nil {
+				session.link.end(err)
+			}
+		})
+	}
 	select {
 	case <-session.listed:
 		return nil

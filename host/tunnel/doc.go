@@ -7,5 +7,8 @@
 // the dial, flow control and half-close. A stream that turns out to be bulk
 // moves to a lane: a TLS connection of its own, which the agent dials.
 //
+// Between two ends that both can, package resume lies directly on the TLS of a
+// session and of each lane. What is above it then outlives the connection.
+//
 // The package knows nothing of Kubernetes or of policies.
 package tunnel

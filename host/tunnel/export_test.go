@@ -6,6 +6,9 @@ import "time"
 type Limits struct {
 	Streams, PendingDials, PendingPerTarget, Lanes        int
 	Heartbeat, DialTimeout, DialWait, Linger, ServerDrain time.Duration
+	// Resume is negative to turn resumption off. OldAgent makes the agent offer none.
+	Resume   time.Duration
+	OldAgent bool
 }
 
 func (l Limits) apply(to *limits) {
@@ -19,6 +22,9 @@ func (l Limits) apply(to *limits) {
 	override(&to.reconnectWait, l.DialWait)
 	override(&to.linger, l.Linger)
 	override(&to.serverDrain, l.ServerDrain)
+	override(&to.resume, l.Resume)
+	override(&to.laneGrace, l.Resume)
+	to.resume, to.cannotResume = max(to.resume, 0), l.OldAgent
 }
 
 func override[T int | time.Duration](field *T, value T) {
@@ -36,6 +42,11 @@ func (s *Server) Held() (streams, lanes, windowBytes int) {
 		windowBytes += int(session.link.grown.Load())
 	}
 	return s.streamCount(), s.lanes.count(), windowBytes
+}
+
+// Unacknowledged is what both ends keep for sending again.
+func Unacknowledged(s *Server, c *Client) int64 {
+	return s.unacknowledged.Kept() + c.unacknowledged.Kept()
 }
 
 // Streams counts the agent's open streams.

@@ -2,11 +2,11 @@ package tunnel
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 
 	"github.com/postern-project/postern/host/socket"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 // A frame is a kind, a 16-bit big-endian length and that many bytes. A
@@ -43,7 +43,7 @@ const (
 )
 
 var (
-	errProtocol  = errors.New("the peer broke the tunnel protocol")
+	errProtocol  = resume.ErrProtocol
 	frameBuffers = socket.NewPool(frameHeader + maxPayload)
 )
 

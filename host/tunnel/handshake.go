@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"net/netip"
+	"time"
 )
 
 const (
@@ -17,6 +18,8 @@ const (
 	helloHeader   = "Postern-Hello"
 	welcomeHeader = "Postern-Welcome"
 	ticketHeader  = "Postern-Ticket"
+	// attemptHeader numbers the connections that resume a lane, as resumeRequest does for a session.
+	attemptHeader = "Postern-Attempt"
 
 	maxSettingsBytes = 1 << 20
 )
@@ -43,6 +46,28 @@ type hello struct {
 	Instance string `json:"instance"`
 	// Have lists the servers that the agent is connected to. One that finds itself here declines.
 	Have []string `json:"have,omitempty"`
+	// Resumable offers a session that can outlive its connection. A server that does not know the field ignores it.
+	Resumable *resumeOffer `json:"resumable,omitempty"`
+}
+
+type resumeOffer struct {
+	// Timeout is the agent's own limit, if it has one. The shorter of the two ends' applies.
+	Timeout *time.Duration `json:"timeoutNanoseconds,omitempty"`
+	// Sessions are those without a connection, by server ID: a balancer may choose any server.
+	Sessions map[string]resumeRequest `json:"sessions,omitempty"`
+}
+
+type resumeRequest struct {
+	Secret string `json:"secret"`
+	// Attempt must be higher each time, so that a request works once.
+	Attempt uint64 `json:"attempt"`
+}
+
+// resumeTerms accepts a resumeOffer. All that follows the handshake is then in package resume's frames.
+type resumeTerms struct {
+	// Secret is the one from the request if that session goes on, else that of a new session.
+	Secret  string        `json:"secret"`
+	Timeout time.Duration `json:"timeoutNanoseconds"`
 }
 
 // welcome answers hello, and is sent again whenever the settings change.
@@ -50,6 +75,8 @@ type welcome struct {
 	Server     string   `json:"server"`
 	Generation uint64   `json:"generation"` // 0 until the server has settings
 	Settings   Settings `json:"settings"`
+	// Resumable is set only in a handshake.
+	Resumable *resumeTerms `json:"resumable,omitempty"`
 }
 
 func encodeHeader[T hello | welcome](value T) string {

@@ -2,6 +2,9 @@ package tunnel
 
 import "time"
 
+// DefaultResumeTimeout is how long streams wait for a new connection, unless it is set.
+const DefaultResumeTimeout = 2 * time.Minute
+
 // limits are per session unless they say otherwise. Only tests use other values than the defaults.
 type limits struct {
 	streams          int
@@ -18,7 +21,11 @@ type limits struct {
 	dialWait      time.Duration // how long one dial waits for such an agent
 	linger        time.Duration // how long an abandoned stream may make no progress
 	laneRetry     time.Duration // the pause after a lane could not be opened
+	resume        time.Duration // the server's limit on how long streams wait for a new connection
 	serverDrain   time.Duration
+	laneGrace     time.Duration // how much longer than its session a lane waits
+
+	cannotResume bool // an agent speaks as those did that came before resumption
 }
 
 func defaultLimits() limits {
@@ -37,7 +44,9 @@ func defaultLimits() limits {
 		dialWait:      6 * time.Second,
 		linger:        20 * time.Second,
 		laneRetry:     30 * time.Second,
+		resume:        DefaultResumeTimeout,
 		serverDrain:   5 * time.Second,
+		laneGrace:     laneTimeout,
 	}
 }
 
@@ -48,6 +57,9 @@ const (
 	initialWindow = 64 << 10
 	// maxWindow stays well under the 2 MiB at which remotedialer's own pausing starts, which can hang.
 	maxWindow = 1 << 20
+
+	// smallWrite is the most that may overtake bulk on a session.
+	smallWrite = 4 << 10
 
 	// A stream is bulk once it has carried bulkBytes within bulkPeriod.
 	bulkBytes  = 256 << 10

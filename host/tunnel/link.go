@@ -16,14 +16,15 @@ import (
 
 	"github.com/postern-project/postern/host/socket"
 	"github.com/postern-project/postern/host/supervisor"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 // websocketReadBuffer need only hold headers: TLS buffers below it, and larger reads bypass it.
 const websocketReadBuffer = 512
 
 var (
-	errSilent     = errors.New("the peer stopped answering heartbeats")
-	errPeerClosed = errors.New("the peer closed the session")
+	errSilent     = resume.ErrSilent
+	errPeerClosed = resume.ErrPeerClosed
 
 	// websocketBuffers keeps idle sessions from holding a write buffer each.
 	websocketBuffers sync.Pool
@@ -32,8 +33,11 @@ var (
 // role is what differs between the two ends of a session. No method may wait:
 // they are called from the loops that keep a session's buffers empty.
 type role interface {
-	// beat is called at each heartbeat.
+	// beat is called at each heartbeat of a session that cannot resume.
 	beat()
+	// connectionChanged and heartbeatAnswered are for a session that can.
+	connectionChanged()
+	heartbeatAnswered(time.Duration)
 	// carried counts a stream's data, on the session or on a lane.
 	carried(sent, received int)
 	// bulk reports a stream that deserves a lane.
@@ -46,11 +50,13 @@ type role interface {
 
 // link is what both ends of a session have in common.
 type link struct {
-	limits  *limits
-	role    role
-	ws      *websocket.Conn
-	outbox  *outbox
-	session *remotedialer.Session
+	limits *limits
+	role   role
+	ws     *websocket.Conn
+	// Either outbox is set, for a peer that cannot resume, or resumable.
+	outbox    *outbox
+	resumable *resumable
+	session   *remotedialer.Session
 	// turn lets one stream at a time write data, first come first served.
 	turn  chan struct{}
 	grown atomic.Int64 // how much of limits.windowBudget is in use
@@ -62,16 +68,21 @@ type link struct {
 	cause     error // why the session ended; nil while it lives
 }
 
-// newLink takes over ws. If accept is nil, a peer that asks for a connection loses the session.
-func newLink(ws *websocket.Conn, limits *limits, role role, accept remotedialer.Dialer) (*link, error) {
-	l := &link{limits: limits, role: role, ws: ws, turn: make(chan struct{}, 1), streams: map[*Stream]struct{}{}}
-	err := supervisor.Underlay(ws.NetConn(), func(network net.Conn) net.Conn {
+func newLink(limits *limits, role role) *link {
+	return &link{limits: limits, role: role, turn: make(chan struct{}, 1), streams: map[*Stream]struct{}{}}
+}
+
+// open takes over ws, which lies on under. If accept is nil, a peer that asks for a connection loses the session.
+func (l *link) open(ws *websocket.Conn, under *websocketConn, accept remotedialer.Dialer) error {
+	l.ws = ws
+	if l.resumable != nil {
+		under.Conn = resumedConn{conn: l.resumable.Conn}
+	} else if err := supervisor.Underlay(under.Conn, func(network net.Conn) net.Conn {
 		l.outbox = &outbox{Socket: socket.New(network)}
 		return l.outbox
-	})
-	if err != nil {
+	}); err != nil {
 		_ = ws.Close()
-		return nil, err
+		return err
 	}
 	l.session = remotedialer.NewClientSessionWithDialer(func(string, string) bool { return accept != nil }, ws, accept)
 	// Our heartbeat replaces the deadline and the handlers that remotedialer has just set.
@@ -79,14 +90,17 @@ func newLink(ws *websocket.Conn, limits *limits, role role, accept remotedialer.
 	ws.SetPingHandler(nil)
 	ws.SetPongHandler(nil)
 	ws.SetReadLimit(maxMessage)
-	return l, nil
+	return nil
 }
 
 // serve reads the session until it ends, and returns why it did. The caller then calls dropCarriers.
 func (l *link) serve() error {
-	l.mu.Lock()
-	l.beatTimer = time.AfterFunc(l.limits.heartbeat, l.beat)
-	l.mu.Unlock()
+	if l.resumable == nil {
+		l.mu.Lock()
+		l.beatTimer = time.AfterFunc(l.limits.heartbeat, l.beat)
+		l.mu.Unlock()
+		defer l.beatTimer.Stop()
+	}
 
 	// A context that is already done stops remotedialer's pings, and with them
 	// its periodic sync, which would close any stream being opened at that moment.
@@ -97,10 +111,7 @@ func (l *link) serve() error {
 		err = errPeerClosed
 	}
 	l.end(err)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.beatTimer.Stop()
-	return l.cause
+	return l.ended()
 }
 
 // dropCarriers cuts the streams of a session that has ended.
@@ -112,8 +123,13 @@ func (l *link) end(cause error) {
 	if l.cause == nil {
 		l.cause = cause
 	}
+	cause = l.cause
 	l.mu.Unlock()
-	_ = l.outbox.Close()
+	if l.resumable != nil {
+		l.resumable.close(cause)
+	} else {
+		_ = l.outbox.Close()
+	}
 }
 
 // ended returns nil while the session lives.
@@ -194,6 +210,23 @@ func (l *link) endWithStreams(cause error) {
 	for _, s := range streams {
 		s.cut(cause)
 	}
+}
+
+// room returns how much data to write at once, or else a channel that says when to ask again.
+func (l *link) room() (int, <-chan struct{}) {
+	if l.resumable == nil {
+		return maxPayload, l.outbox.full()
+	}
+	return l.resumable.Room(false)
+}
+
+// roomAhead reports whether a small write may go now, ahead of other streams' bulk.
+func (l *link) roomAhead() bool {
+	if l.resumable == nil {
+		return false
+	}
+	_, full := l.resumable.Room(true)
+	return full == nil
 }
 
 // growWindow takes n bytes from the budget, if it has them.

@@ -11,10 +11,13 @@ var sessionEnds = map[string]error{
 	"closed": errPeerClosed, "silent": errSilent, "replaced": errReplaced, "evicted": errEvicted, "protocol": errProtocol,
 }
 
+// The labels of postern_tunnel_resumes_total.
+const resumeDone, resumeFailed, resumeRefused = "resumed", "failed", "refused"
+
 type metrics struct {
 	all                                     []prometheus.Collector
 	sent, received, moved, stayed, rejected prometheus.Counter
-	ended                                   *prometheus.CounterVec
+	ended, resumes                          *prometheus.CounterVec
 	heartbeat                               prometheus.Histogram
 }
 
@@ -43,6 +46,12 @@ func newMetrics(s *Server) *metrics {
 	for label := range sessionEnds {
 		m.ended.WithLabelValues(label)
 	}
+	m.resumes = counters("postern_tunnel_resumes_total",
+		"Sessions that resumed on a new connection, that failed to while they had streams, and requests to resume that were refused.", "result")
+	for _, result := range []string{resumeDone, resumeFailed, resumeRefused} {
+		m.resumes.WithLabelValues(result)
+	}
+	gauge("postern_tunnel_unacknowledged_bytes", "Bytes kept to be sent again after an outage.", func() int { return int(s.unacknowledged.Kept()) })
 	m.heartbeat = prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name: "postern_tunnel_heartbeat_seconds", Help: "Round trip of heartbeats to agents.",
 		Buckets: prometheus.ExponentialBuckets(0.001, 4, 7),

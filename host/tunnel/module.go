@@ -17,6 +17,9 @@ var Module = fx.Module("tunnel",
 			s := NewServer(id, authenticate, log)
 			startup.Add(lc, startup.Step{Name: "tunnel server", Needs: startup.DatastoreUp, Gives: startup.HandlersReady}).
 				Append(fx.StartStopHook(s.Start, s.Close))
+			// Streams end with the API server or the egress socket, so their time to finish must come before either stops.
+			startup.Add(lc, startup.Step{Name: "open streams", Needs: startup.APIServerLaunched | startup.EgressListening | startup.InformersRunning}).
+				Append(fx.StopHook(s.awaitStreams))
 			return s, s.Register(registry)
 		},
 		func(s *Server) supervisor.Outs { return supervisor.Outs{Routes: s.Routes()} },

@@ -1,13 +1,13 @@
 package tunnel
 
 import (
-	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/postern-project/postern/host/socket"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 const (
@@ -19,7 +19,7 @@ const (
 	outboxStall = time.Minute
 )
 
-var errNotReading = errors.New("the peer has stopped reading")
+var errNotReading = resume.ErrNotReading
 
 // outbox lies under a session's TLS, and its Write never waits. remotedialer
 // writes from its read loop: if that could block, two ends with full sockets

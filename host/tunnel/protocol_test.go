@@ -118,10 +118,42 @@ func TestTicketWorksOnceForItsOwnNodeWhileItsStreamLives(t *testing.T) {
 	second.finish(false)
 	for _, try := range []struct {
 		ticket, node string
+		attempt      uint64
 		want         *Stream
-	}{{ticket, "other", nil}, {"", "edge", nil}, {stale, "edge", nil}, {ticket, "edge", first}, {ticket, "edge", nil}} {
-		if got := server.lanes.useTicket(try.ticket, try.node); got != try.want {
+	}{
+		{ticket, "other", 0, nil}, {"", "edge", 0, nil}, {stale, "edge", 0, nil}, {ticket, "edge", 0, first}, {ticket, "edge", 0, nil},
+		{ticket, "other", 3, nil}, {ticket, "edge", 2, first}, {ticket, "edge", 2, nil}, {ticket, "edge", 1, nil},
+	} {
+		if got := server.lanes.useTicket(try.ticket, try.node, try.attempt); got != try.want {
 			t.Errorf("%+v got %p", try, got)
+		}
+	}
+}
+
+func TestOnlyItsOwnNodeResumesASessionAndEachRequestWorksOnce(t *testing.T) {
+	server := quietServer()
+	session := server.newSession("edge", hello{Resumable: &resumeOffer{}}, "")
+	server.add(session)
+	old := idleSession(t, server, "edge")
+	old.instance = "old"
+	server.add(old)
+	for _, try := range []struct {
+		node    string
+		request resumeRequest
+		want    *serverSession
+		err     error
+	}{
+		{"other", resumeRequest{session.secret, 9}, nil, nil},
+		{"edge", resumeRequest{"guessed", 9}, nil, nil},
+		{"edge", resumeRequest{"", 9}, nil, nil},
+		{"edge", resumeRequest{session.secret, 2}, session, nil},
+		{"edge", resumeRequest{session.secret, 2}, nil, errReplayed},
+		{"edge", resumeRequest{session.secret, 1}, nil, errReplayed},
+		{"edge", resumeRequest{session.secret, 3}, session, nil},
+	} {
+		got, err := server.claim(try.node, hello{Resumable: &resumeOffer{Sessions: map[string]resumeRequest{"one": try.request}}})
+		if got != try.want || !errors.Is(err, try.err) {
+			t.Errorf("%+v got %p, %v", try, got, err)
 		}
 	}
 }

@@ -4,10 +4,13 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"math"
 	"math/rand/v2"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -18,6 +21,9 @@ import (
 )
 
 const node = "edge"
+
+// oldAgent ends the name of a test whose agent cannot resume.
+const oldAgent = "-of-an-old-agent"
 
 // rig is a server, and an agent that reaches it through a relay.
 type rig struct {
@@ -37,6 +43,7 @@ func newServer(t testing.TB, id string, limits tunnel.Limits) (s *tunnel.Server,
 }
 
 func newRig(t testing.TB, limits tunnel.Limits, edits ...func(*tunnel.ClientOptions)) *rig {
+	limits.OldAgent = limits.OldAgent || strings.HasSuffix(t.Name(), oldAgent)
 	r := &rig{limits: limits}
 	r.Server, r.address, _ = newServer(t, "one", limits)
 	r.relay = newRelay(t, r.address)
@@ -99,19 +106,21 @@ type duplex interface {
 	CloseWrite() error
 }
 
-// eachAPI runs test on a Stream itself, and on a socket spliced to one.
+// eachAPI runs test on a Stream itself, and on a socket spliced to one, with both kinds of agent.
 func eachAPI(t *testing.T, test func(t *testing.T, open func(*rig, string) (duplex, *tunnel.Stream))) {
-	t.Run("stream", func(t *testing.T) {
-		t.Parallel()
-		test(t, func(r *rig, address string) (duplex, *tunnel.Stream) {
-			s := r.dial(t, address)
-			return s, s
+	for _, suffix := range []string{"", oldAgent} {
+		t.Run("stream"+suffix, func(t *testing.T) {
+			t.Parallel()
+			test(t, func(r *rig, address string) (duplex, *tunnel.Stream) {
+				s := r.dial(t, address)
+				return s, s
+			})
 		})
-	})
-	t.Run("splice", func(t *testing.T) {
-		t.Parallel()
-		test(t, func(r *rig, address string) (duplex, *tunnel.Stream) { return r.splice(t, address) })
-	})
+		t.Run("splice"+suffix, func(t *testing.T) {
+			t.Parallel()
+			test(t, func(r *rig, address string) (duplex, *tunnel.Stream) { return r.splice(t, address) })
+		})
+	}
 }
 
 func must(t testing.TB, err error) {
@@ -182,6 +191,8 @@ type relay struct {
 	address string
 	// gate, if set, is asked about each new connection and may wait. False closes the connection.
 	gate atomic.Pointer[func() bool]
+	// lifetime, if set, gives the number of bytes after which each new connection is cut.
+	lifetime atomic.Pointer[func() int64]
 
 	mu       sync.Mutex
 	backends []string
@@ -190,7 +201,8 @@ type relay struct {
 
 type relayed struct {
 	front, back *net.TCPConn
-	muted       atomic.Bool // it drops all bytes, and passes on no close
+	muted       atomic.Bool  // it drops all bytes, and passes on no close
+	left        atomic.Int64 // bytes until it is cut
 }
 
 func newRelay(t testing.TB, backends ...string) *relay {
@@ -209,6 +221,10 @@ func newRelay(t testing.TB, backends ...string) *relay {
 		}
 		defer back.Close()
 		link := &relayed{front: front, back: back.(*net.TCPConn)}
+		link.left.Store(math.MaxInt64)
+		if lifetime := r.lifetime.Load(); lifetime != nil {
+			link.left.Store((*lifetime)())
+		}
 		r.mu.Lock()
 		r.links = append(r.links, link)
 		r.mu.Unlock()
@@ -235,7 +251,13 @@ func (l *relayed) copy(dst, src *net.TCPConn) {
 			l.cut()
 			return
 		default:
+			if left := l.left.Add(-int64(n)); left < 0 {
+				_, _ = dst.Write(buf[:max(int64(n)+left, 0)])
+				l.cut()
+				return
+			}
 			if _, err := dst.Write(buf[:n]); err != nil {
+				l.cut()
 				return
 			}
 		}
@@ -260,4 +282,21 @@ func (r *relay) count() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return len(r.links)
+}
+
+func (r *relay) all() []*relayed {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.links)
+}
+
+// fail breaks every connection, silently or not, and lets no new one through until heal is called.
+func (r *relay) fail(silently bool) (heal func()) {
+	r.setGate(func() bool { return false })
+	for _, link := range r.all() {
+		if link.muted.Store(silently); !silently {
+			link.cut()
+		}
+	}
+	return func() { r.gate.Store(nil) }
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/supervisor"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 // Authenticator names the node that sent a request. Its error goes to the agent,
@@ -47,18 +48,22 @@ type AgentInfo struct {
 
 // Server holds the agents' sessions and dials through them.
 type Server struct {
-	id           ServerID
-	authenticate Authenticator
-	log          *slog.Logger
-	limits       limits
-	metrics      *metrics
-	lanes        laneOffers
-	changed      signal
-	released     signal // a stream has ended
-	serving      sync.WaitGroup
+	id             ServerID
+	authenticate   Authenticator
+	log            *slog.Logger
+	limits         limits
+	metrics        *metrics
+	lanes          laneOffers
+	changed        signal
+	released       signal // a stream has ended
+	serving        sync.WaitGroup
+	unacknowledged resume.Budget
+	drainOnce      sync.Once
+	drainUntil     time.Time
 
 	mu        sync.RWMutex
 	sessions  map[string][]*serverSession // by node, oldest first
+	suspended map[string][]*serverSession // likewise, those that wait for a new connection
 	lost      map[string]time.Time        // when a node's last session ended, for limits.reconnectWait
 	started   time.Time
 	welcome   welcome
@@ -70,12 +75,16 @@ type Server struct {
 func NewServer(id ServerID, authenticate Authenticator, log *slog.Logger) *Server {
 	s := &Server{
 		id: id, authenticate: authenticate, log: log, limits: defaultLimits(),
-		sessions: map[string][]*serverSession{}, lost: map[string]time.Time{},
+		sessions: map[string][]*serverSession{}, suspended: map[string][]*serverSession{}, lost: map[string]time.Time{},
 		welcome: welcome{Server: string(id)},
 	}
 	s.metrics = newMetrics(s)
 	return s
 }
+
+// SetResumeTimeout says how long streams wait for their agent to connect again. 0 cuts
+// them with their connection. Call it before Routes are served.
+func (s *Server) SetResumeTimeout(timeout time.Duration) { s.limits.resume = timeout }
 
 // Routes returns the handlers for sessions and for lanes.
 func (s *Server) Routes() []supervisor.Route {
@@ -96,17 +105,15 @@ func (s *Server) Start() {
 func (s *Server) Close(ctx context.Context) {
 	s.mu.Lock()
 	s.stopping = true
+	for _, sessions := range s.suspended {
+		for _, session := range sessions {
+			go session.link.endWithStreams(errStopping)
+		}
+	}
 	s.mu.Unlock()
 	s.changed.fire()
 
-	ctx, cancel := context.WithTimeout(ctx, s.limits.serverDrain)
-	defer cancel()
-	for released := s.released.next(); s.streamCount() > 0 && ctx.Err() == nil; released = s.released.next() {
-		select {
-		case <-released:
-		case <-ctx.Done():
-		}
-	}
+	s.awaitStreams(ctx)
 	sessions := s.allSessions()
 	for _, session := range sessions {
 		session.link.sendClose()
@@ -118,6 +125,19 @@ func (s *Server) Close(ctx context.Context) {
 	})
 	defer force.Stop()
 	s.serving.Wait()
+}
+
+// awaitStreams waits until no stream is open, for a few seconds from its first call.
+func (s *Server) awaitStreams(ctx context.Context) {
+	s.drainOnce.Do(func() { s.drainUntil = time.Now().Add(s.limits.serverDrain) })
+	ctx, cancel := context.WithDeadline(ctx, s.drainUntil)
+	defer cancel()
+	for released := s.released.next(); s.streamCount() > 0 && ctx.Err() == nil; released = s.released.next() {
+		select {
+		case <-released:
+		case <-ctx.Done():
+		}
+	}
 }
 
 // Announce gives settings to every agent, now and when it connects.
@@ -143,8 +163,9 @@ func (s *Server) Announce(settings Settings) {
 // Evict ends a node's sessions and streams. The Authenticator decides whether it may return.
 func (s *Server) Evict(node, why string) {
 	s.mu.Lock()
-	sessions := s.sessions[node]
+	sessions := slices.Concat(s.sessions[node], s.suspended[node])
 	delete(s.sessions, node)
+	delete(s.suspended, node)
 	delete(s.lost, node)
 	s.evictions++
 	s.mu.Unlock()
@@ -206,7 +227,7 @@ func (s *Server) agentLocked(node string) (AgentInfo, bool) {
 	}
 	info := AgentInfo{
 		Node: node, Address: session.address, Version: session.version, Mode: s.welcome.Settings.Mode,
-		Since: session.since, RTT: time.Duration(session.rtt.Load()),
+		Since: session.connectedAt, RTT: time.Duration(session.rtt.Load()),
 		Draining: session.draining.Load(), Late: session.late(),
 	}
 	for _, each := range s.sessions[node] {
@@ -232,6 +253,9 @@ func (s *Server) allSessions() (all []*serverSession) {
 	for _, sessions := range s.sessions {
 		all = append(all, sessions...)
 	}
+	for _, sessions := range s.suspended {
+		all = append(all, sessions...)
+	}
 	return all
 }
 
@@ -250,6 +274,11 @@ func (s *Server) add(session *serverSession) (current welcome, evictions uint64,
 	if s.stopping {
 		return current, 0, false
 	}
+	// The agent has restarted or has given them up, so nothing will resume these.
+	for _, old := range s.suspended[session.node] {
+		old.link.end(errReplaced)
+	}
+	delete(s.suspended, session.node)
 	var kept []*serverSession
 	for _, old := range s.sessions[session.node] {
 		// An agent holds one session to a server, so it has given up on any older one.
@@ -269,18 +298,37 @@ func (s *Server) add(session *serverSession) (current welcome, evictions uint64,
 	return s.welcome, s.evictions, true
 }
 
+// take removes a session from one of the server's two lists, and reports whether it was there.
+func take(list map[string][]*serverSession, session *serverSession) bool {
+	node := session.node
+	at := slices.Index(list[node], session)
+	if at < 0 {
+		return false
+	}
+	if list[node] = slices.Delete(list[node], at, at+1); len(list[node]) == 0 {
+		delete(list, node)
+	}
+	return true
+}
+
 func (s *Server) remove(session *serverSession) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	node := session.node
-	at := slices.Index(s.sessions[node], session)
-	if at < 0 {
-		return
+	take(s.suspended, session)
+	s.unlistLocked(session)
+}
+
+// unlistLocked sends a session no more dials, and reports whether it got any.
+func (s *Server) unlistLocked(session *serverSession) bool {
+	listed := take(s.sessions, session)
+	if listed && len(s.sessions[session.node]) == 0 {
+		s.expectLocked(session.node)
 	}
-	if s.sessions[node] = slices.Delete(s.sessions[node], at, at+1); len(s.sessions[node]) > 0 {
-		return
-	}
-	delete(s.sessions, node)
+	return listed
+}
+
+// expectLocked has dials wait for a node that has just lost its last session.
+func (s *Server) expectLocked(node string) {
 	now := time.Now()
 	s.lost[node] = now
 	time.AfterFunc(s.limits.reconnectWait, func() {

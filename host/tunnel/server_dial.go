@@ -96,7 +96,7 @@ func (ss *serverSession) dial(ctx context.Context, target Target, deadline time.
 		}
 	}()
 
-	began := time.Now()
+	began, connection := time.Now(), ss.connection.Load()
 	carrier, err := ss.link.openCarrier(target.network(), target.Address)
 	if err != nil {
 		ss.closing.Store(true)
@@ -105,15 +105,17 @@ func (ss *serverSession) dial(ctx context.Context, target Target, deadline time.
 	stream.carry(carrier)
 	giveUp := func() { _ = carrier.Close() }
 	timer, stopWatching := time.AfterFunc(deadline.Sub(began), giveUp), context.AfterFunc(ctx, giveUp)
+	stopWatchingLoss := context.AfterFunc(connection, giveUp)
 	code, detail, err := stream.readResult()
+	lost := !stopWatchingLoss()
 	if inTime, wanted := timer.Stop(), stopWatching(); !inTime || !wanted {
 		if ss.late() {
 			return nil, "its heartbeats go unanswered, so its link may be down", ErrTimeout
 		}
 		return nil, "", ErrTimeout
 	}
-	if err != nil {
-		return nil, "it dropped the stream", ss.explainLoss(err, time.Since(began))
+	if err != nil || lost {
+		return nil, "it dropped the stream", ss.explainLoss(err, lost, time.Since(began))
 	}
 
 	switch code {
@@ -135,15 +137,16 @@ func (ss *serverSession) dial(ctx context.Context, target Target, deadline time.
 }
 
 // explainLoss says what it means that a carrier ended without a result.
-func (ss *serverSession) explainLoss(err error, after time.Duration) error {
+func (ss *serverSession) explainLoss(err error, connectionLost bool, after time.Duration) error {
 	if errors.Is(err, errProtocol) {
 		ss.link.end(err)
 		return ErrDialFailed
 	}
-	if ss.link.ended() == nil {
+	if ss.link.ended() != nil {
+		ss.closing.Store(true)
+	} else if !connectionLost {
 		return ErrDialFailed
 	}
-	ss.closing.Store(true)
 	if ss.draining.Load() || after < crossing+2*time.Duration(ss.rtt.Load()) {
 		return errNotTaken
 	}

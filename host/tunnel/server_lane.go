@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"net/http"
+	"strconv"
 	"sync"
 	"time"
 
@@ -25,13 +26,14 @@ const laneAccepted = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\
 type laneOffers struct {
 	mu       sync.Mutex
 	byStream map[*Stream]*laneOffer
-	byTicket map[string]*laneOffer // only those not yet used
+	byTicket map[string]*laneOffer
 }
 
 type laneOffer struct {
 	ticket  string
 	session *serverSession
 	stream  *Stream
+	next    uint64 // the lowest attempt that is still accepted
 }
 
 // laneQuota is a session's share of laneOffers, and is guarded by its lock.
@@ -58,15 +60,16 @@ func (o *laneOffers) issue(ss *serverSession, s *Stream) (ticket string) {
 	return offer.ticket
 }
 
-// useTicket works once, and only for the node that was given the ticket.
-func (o *laneOffers) useTicket(ticket, node string) *Stream {
+// useTicket works only for the node that was given the ticket, and only once with each attempt.
+// Attempt 0 opens the lane, and later ones resume it.
+func (o *laneOffers) useTicket(ticket, node string, attempt uint64) *Stream {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	offer := o.byTicket[ticket]
-	if offer == nil || offer.session.node != node {
+	if offer == nil || offer.session.node != node || attempt < offer.next {
 		return nil
 	}
-	delete(o.byTicket, ticket)
+	offer.next = attempt + 1
 	return offer.stream
 }
 
@@ -135,8 +138,14 @@ func (s *Server) serveLane(w http.ResponseWriter, r *http.Request) {
 		decline(w, http.StatusMisdirectedRequest, "this is another server")
 		return
 	}
-	stream := s.lanes.useTicket(r.Header.Get(ticketHeader), node)
-	if stream == nil {
+	ticket := r.Header.Get(ticketHeader)
+	attempt, _ := strconv.ParseUint(r.Header.Get(attemptHeader), 10, 32)
+	stream := s.lanes.useTicket(ticket, node, attempt)
+	var resumable *resumableLane
+	if stream != nil && attempt > 0 {
+		resumable = stream.link.resumable.lane(ticket)
+	}
+	if stream == nil || attempt > 0 && resumable == nil {
 		decline(w, http.StatusGone, "no stream of this node waits for that ticket")
 		return
 	}
@@ -144,14 +153,21 @@ func (s *Server) serveLane(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		return
 	}
-	lane, err := newLane(c)
+	wire, err := newLaneWire(c)
 	if err != nil {
 		return
 	}
-	if !stream.attach(lane) {
-		lane.close()
-		return
+	if attempt == 0 {
+		var opened lane
+		if opened, resumable = stream.link.newLane(ticket, wire); !stream.attach(opened) {
+			opened.close()
+			wire.Close()
+			return
+		}
 	}
-	// If this fails, the agent does not get it and says that the stream stays.
-	_, _ = lane.write([]byte(laneAccepted))
+	// If this fails, the agent does not get it, and tries again or says that the stream stays.
+	_ = wire.Write([][]byte{[]byte(laneAccepted)})
+	if resumable != nil {
+		_ = resumable.conn.Attach(wire)
+	}
 }

@@ -1,6 +1,7 @@
 package tunnel
 
 import (
+	"crypto/rand"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	"github.com/gorilla/websocket"
 
 	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/host/tunnel/internal/resume"
 )
 
 const (
@@ -44,6 +46,12 @@ type serverSession struct {
 	draining atomic.Bool
 	closing  atomic.Bool // it takes no more dials
 	lanes    laneQuota
+
+	secret      string // names the session in a resumeRequest; empty if it cannot resume
+	attempt     uint64 // of the last request; guarded by the server's mu, as are address and connectedAt
+	connectedAt time.Time
+	// connection is that of the session's present connection, or of its last.
+	connection atomic.Pointer[connection]
 
 	mu        sync.Mutex
 	pending   int
@@ -91,16 +99,38 @@ func (s *Server) serveSession(w http.ResponseWriter, r *http.Request) {
 		decline(w, http.StatusConflict, "the agent already has a session to this server")
 		return
 	}
-	ws, err := upgrader.Upgrade(w, r, http.Header{welcomeHeader: {encodeHeader(handshake)}})
+	var session *serverSession
+	if agent.Resumable != nil {
+		if session, err = s.claim(node, agent); err != nil {
+			s.metrics.resumes.WithLabelValues(resumeRefused).Inc()
+			decline(w, http.StatusForbidden, err.Error())
+			return
+		}
+	}
+	resumed := session != nil
+	if !resumed {
+		session = s.newSession(node, agent, r.RemoteAddr)
+	}
+	answer := handshake
+	if session.secret != "" {
+		answer.Resumable = &resumeTerms{Secret: session.secret, Timeout: session.link.resumable.timeout}
+	}
+	under := &websocketConn{}
+	ws, err := upgrader.Upgrade(hijacker{w, under}, r, http.Header{welcomeHeader: {encodeHeader(answer)}})
 	if err != nil {
 		return
 	}
-	session := &serverSession{
-		server: s, node: node, address: r.RemoteAddr, since: time.Now(),
-		instance: plaintext.Line(agent.Instance, 64), version: plaintext.Line(agent.Version, 64),
+	network := under.Conn
+	if resumed {
+		session.resume(network, handshake.Generation)
+		return
 	}
-	if session.link, err = newLink(ws, &s.limits, session, nil); err != nil {
+	if err := session.link.open(ws, under, nil); err != nil {
 		s.log.Error("Tunnel server cannot take a session", "node", node, "error", err)
+		return
+	}
+	if session.secret != "" && session.link.attach(network) != nil {
+		session.link.end(errPeerClosed)
 		return
 	}
 	current, evictionsNow, ok := s.add(session)
@@ -121,21 +151,43 @@ func (s *Server) serveSession(w http.ResponseWriter, r *http.Request) {
 	go session.serve()
 }
 
+func (s *Server) newSession(node string, agent hello, address string) *serverSession {
+	ss := &serverSession{
+		server: s, node: node, address: address, since: time.Now(), connectedAt: time.Now(),
+		instance: plaintext.Line(agent.Instance, 64), version: plaintext.Line(agent.Version, 64),
+	}
+	ss.connection.Store(newConnection())
+	ss.link = newLink(&s.limits, ss)
+	if offer := agent.Resumable; offer != nil {
+		timeout := s.limits.resume
+		if offer.Timeout != nil {
+			timeout = min(timeout, max(*offer.Timeout, 0))
+		}
+		ss.secret = rand.Text()
+		ss.link.makeResumable(resume.ServerSession, timeout, &s.unacknowledged)
+	}
+	return ss
+}
+
 func (ss *serverSession) serve() {
 	s := ss.server
 	defer s.serving.Done()
 	ss.link.ws.SetPingHandler(ss.onPing)
 	ss.link.ws.SetPongHandler(ss.onPong)
-	s.log.Info("Tunnel agent connected", "node", ss.node, "address", ss.address, "version", ss.version)
+	s.log.Info("Tunnel agent connected", "node", ss.node, "address", ss.remoteAddress(), "version", ss.version)
 	s.changed.fire()
 	ss.beat() // the agent takes the first ping to mean that it is listed
+	ss.connectionChanged()
 
 	cause := ss.link.serve()
 	s.remove(ss)
+	streams := ss.link.streamCount()
 	ss.link.dropCarriers()
 	s.changed.fire()
-	s.metrics.sessionEnded(cause)
-	s.log.Info("Tunnel agent disconnected", "node", ss.node, "address", ss.address, "cause", cause)
+	if !ss.reportLoss(ss.connection.Load(), cause) && streams > 0 {
+		s.metrics.resumes.WithLabelValues(resumeFailed).Inc()
+		s.log.Warn("Tunnel agent did not resume its session, so its streams are cut", "node", ss.node, "streams", streams, "cause", cause)
+	}
 }
 
 func (ss *serverSession) beat() {
@@ -145,26 +197,37 @@ func (ss *serverSession) beat() {
 }
 
 func (ss *serverSession) onPong(payload string) error {
+	if ss.link.resumable != nil {
+		ss.link.resumable.onPong(payload)
+		return nil
+	}
 	if len(payload) != 8 {
 		return nil
 	}
 	sent, now := int64(binary.BigEndian.Uint64([]byte(payload))), int64(time.Since(ss.since))
 	if sent > 0 && sent <= now && ss.pingedAt.Swap(0) != 0 {
-		ss.rtt.Store(now - sent)
-		ss.server.metrics.heartbeat.Observe(time.Duration(now - sent).Seconds())
+		ss.heartbeatAnswered(time.Duration(now - sent))
 	}
 	return nil
 }
 
+func (ss *serverSession) heartbeatAnswered(roundTrip time.Duration) {
+	ss.rtt.Store(int64(roundTrip))
+	ss.server.metrics.heartbeat.Observe(roundTrip.Seconds())
+}
+
 func (ss *serverSession) onPing(payload string) error {
 	if payload == noticeDraining && !ss.draining.Swap(true) {
-		ss.server.log.Info("Tunnel agent is draining", "node", ss.node, "address", ss.address)
+		ss.server.log.Info("Tunnel agent is draining", "node", ss.node, "address", ss.remoteAddress())
 	}
 	ss.link.control(websocket.PongMessage, []byte(payload))
 	return nil
 }
 
 func (ss *serverSession) late() bool {
+	if r := ss.link.resumable; r != nil {
+		return r.Silence() > ss.link.limits.heartbeat+2*time.Duration(ss.rtt.Load())+lateAfter
+	}
 	pinged := ss.pingedAt.Load()
 	return pinged != 0 && time.Since(ss.since) > time.Duration(pinged+2*ss.rtt.Load())+lateAfter
 }

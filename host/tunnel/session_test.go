@@ -37,7 +37,16 @@ func drainFor(d time.Duration) func(*tunnel.ClientOptions) {
 }
 
 func TestSilentLinkIsNoticedAtBothEndsAndReplaced(t *testing.T) {
-	r := newRig(t, tunnel.Limits{Heartbeat: 300 * time.Millisecond})
+	for name, limits := range map[string]tunnel.Limits{"old agent": {OldAgent: true}, "no resumption": {Resume: -1}, "too late to resume": {Resume: time.Millisecond}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			limits.Heartbeat = 300 * time.Millisecond
+			silentLinkIsReplaced(t, newRig(t, limits))
+		})
+	}
+}
+
+func silentLinkIsReplaced(t *testing.T, r *rig) {
 	address := target(t, echo)
 	s := r.dial(t, address)
 	var blocked atomic.Bool

@@ -126,7 +126,7 @@ func (p *splice) check() {
 	p.watch.Reset(p.watchInterval())
 	sent, received := p.stream.Traffic()
 	abandoned := p.toClient && p.sock.HungUp() || !p.toClient && p.stream.isOver()
-	if p.stalled += p.watchInterval(); !abandoned || sent+received != p.progress {
+	if p.stalled += p.watchInterval(); !abandoned || sent+received != p.progress || p.stream.suspended() {
 		p.stalled, p.progress = 0, sent+received
 	}
 	stuck, done := p.stalled >= p.stream.link.limits.linger, abandoned && p.toClient && p.collected

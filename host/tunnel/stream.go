@@ -51,7 +51,7 @@ type Stream struct {
 	sentFIN bool
 	moved   bool // written under sendMu too
 
-	lane       *lane
+	lane       lane
 	moving     bool // a lane has been asked for, or is there
 	burst      int
 	burstSince time.Time
@@ -181,6 +181,14 @@ func (s *Stream) abort() {
 	s.cut(errAbandoned)
 }
 
+// suspended reports whether the stream waits for a new connection.
+func (s *Stream) suspended() bool {
+	s.mu.Lock()
+	lane, resumable := s.lane.(*resumableLane)
+	s.mu.Unlock()
+	return s.link.suspended() || resumable && isDown(lane.conn)
+}
+
 func (s *Stream) isOver() bool {
 	select {
 	case <-s.over:
@@ -213,7 +221,7 @@ func (s *Stream) beginMove() bool {
 }
 
 // attach gives the stream a lane, which neither direction uses yet.
-func (s *Stream) attach(l *lane) bool {
+func (s *Stream) attach(l lane) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.moving || s.lane != nil || s.sendErr != nil {

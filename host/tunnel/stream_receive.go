@@ -132,7 +132,7 @@ func (s *Stream) countReceived(n int) {
 
 // awaitLocked waits until there is something to read: in the inbox if it returns
 // neither a lane nor an error. The error is io.EOF after the peer's half-close.
-func (s *Stream) awaitLocked() (*lane, error) {
+func (s *Stream) awaitLocked() (lane, error) {
 	for {
 		switch {
 		case s.readErr != nil:

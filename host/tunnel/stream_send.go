@@ -11,7 +11,7 @@ var errHalfClosed = errors.New("write after CloseWrite")
 func (s *Stream) Write(p []byte) (written int, err error) {
 	for written < len(p) && err == nil {
 		var n int
-		n, err = s.writeSome(p[written:])
+		n, err = s.writeSome(p[written:], len(p) <= smallWrite)
 		written += n
 		s.sent.Add(int64(n))
 		s.link.role.carried(n, 0)
@@ -20,7 +20,7 @@ func (s *Stream) Write(p []byte) (written int, err error) {
 }
 
 // writeSome may write nothing, if the stream moves meanwhile.
-func (s *Stream) writeSome(p []byte) (int, error) {
+func (s *Stream) writeSome(p []byte, small bool) (int, error) {
 	s.mu.Lock()
 	for s.credit == 0 && !s.moved && !s.sentFIN && s.sendErr == nil {
 		s.writable.Wait()
@@ -37,28 +37,38 @@ func (s *Stream) writeSome(p []byte) (int, error) {
 		n, err := lane.write(p)
 		return n, s.explain(err)
 	}
-	n := min(len(p), s.credit, maxPayload)
-	s.credit -= n
-	bulk := s.noteLocked(n)
+	p = p[:min(len(p), s.credit, maxPayload)]
 	s.mu.Unlock()
-	if bulk {
-		s.link.role.bulk(s)
+	if small && s.link.roomAhead() {
+		return s.sendData(p)
 	}
-	return s.sendData(p[:n])
-}
 
-func (s *Stream) sendData(p []byte) (int, error) {
 	select {
 	case s.link.turn <- struct{}{}:
 		defer func() { <-s.link.turn }()
 	case <-s.over:
 		return 0, s.explain(ErrCut)
 	}
-	if full := s.link.outbox.full(); full != nil {
+	for {
+		n, full := s.link.room()
+		if full == nil {
+			return s.sendData(p[:min(len(p), n)])
+		}
 		select {
 		case <-full:
 		case <-s.over:
+			return 0, s.explain(ErrCut)
 		}
+	}
+}
+
+func (s *Stream) sendData(p []byte) (int, error) {
+	s.mu.Lock()
+	s.credit -= len(p)
+	bulk := s.noteLocked(len(p))
+	s.mu.Unlock()
+	if bulk {
+		s.link.role.bulk(s)
 	}
 	s.sendMu.Lock()
 	defer s.sendMu.Unlock()

@@ -228,10 +228,14 @@ func TestCutIsNeverTakenForTheEnd(t *testing.T) {
 	for name, test := range map[string]struct {
 		moved bool
 		link  int
-	}{"session": {false, 0}, "session under a lane": {true, 0}, "lane": {true, 1}} {
+		old   bool
+	}{
+		"session": {false, 0, false}, "session under a lane": {true, 0, false}, "lane": {true, 1, false},
+		"old session": {false, 0, true}, "old session under a lane": {true, 0, true}, "old lane": {true, 1, true},
+	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r, seen := newRig(t, tunnel.Limits{}), make(chan error, 1)
+			r, seen := newRig(t, tunnel.Limits{Resume: -1, OldAgent: test.old}), make(chan error, 1)
 			s := r.dial(t, target(t, func(c *net.TCPConn) {
 				_, err := io.Copy(plain{c}, plain{c})
 				seen <- err

@@ -4,7 +4,6 @@ package tunnel_test
 
 import (
 	"errors"
-	"io"
 	"net"
 	"syscall"
 	"testing"
@@ -67,18 +66,14 @@ func (c *cluster) killedMidDial(t *testing.T) {
 }
 
 func (c *cluster) deadLink(t *testing.T) {
-	e := c.addEdge(t, "dropped")
-	quiet, bulk := open(t, e.Route, traffic.Echo), open(t, e.Route, traffic.Source)
-	_, err := io.CopyN(io.Discard, bulk, 8<<20)
-	must(t, err)
+	e := c.addEdge(t, "dropped", modestLink(t))
+	checkStreams := e.openBoth(t)
 	log := e.agent.Log().FromNow()
 
 	began := time.Now()
 	heal := e.Partition(t, c.server.Host)
-	traffic.Drain(bulk)
-	traffic.Drain(quiet)
 	c.server.WaitLog(t, "Tunnel agent disconnected", "dropped", "heartbeats")
-	within(t, 15*time.Second, began, "the server noticed, and ended the streams,")
+	within(t, 15*time.Second, began, "the server noticed")
 	log.Wait(t, "Tunnel to server closed", "heartbeats")
 	within(t, 15*time.Second, began, "the agent noticed")
 	must(t, refused(e.Try(), 502, "no agent"))
@@ -90,6 +85,7 @@ func (c *cluster) deadLink(t *testing.T) {
 	log.Wait(t, "Tunnel to server open")
 	within(t, 5*time.Second, began, "the agent was back")
 	must(t, e.Try())
+	checkStreams()
 }
 
 func (c *cluster) agentRestart(t *testing.T) {

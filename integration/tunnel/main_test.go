@@ -44,7 +44,9 @@ func TestTunnel(t *testing.T) {
 	for name, test := range map[string]func(*testing.T){
 		"HangingDialGets504AndDelaysNoOther":            c.hangingDial,
 		"AgentKilledMidDialGivesAPromptError":           c.killedMidDial,
-		"DeadLinkIsNoticedAndTheAgentReturnsWithIt":     c.deadLink,
+		"DeadLinkIsNoticedAndStreamsOutliveIt":          c.deadLink,
+		"StreamsOutliveANewNATAddress":                  c.newNATAddress,
+		"SlowLinkIsNotTakenForDead":                     c.slowLink,
 		"DialWaitsOutAnAgentRestart":                    c.agentRestart,
 		"SIGTERMLetsAStreamFinish":                      c.drain,
 		"LosingOneEndpointsNodeFailsNoDial":             c.lostEndpoint,
@@ -56,6 +58,7 @@ func TestTunnel(t *testing.T) {
 		running.Go(func() { t.Run(name, test) })
 	}
 	running.Wait()
+	t.Run("StoppingServerLetsAStreamFinish", c.serverStop)
 }
 
 type cluster struct {

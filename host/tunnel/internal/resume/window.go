@@ -1,0 +1,181 @@
+package resume
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// TCP alone fills whatever queue a link has, and then everything else on that
+// link waits behind it. So a sender keeps under way only
+//
+//	minWindow + rate × (gain × the empty link's round trip + slack)
+//
+// where rate is the best at which its bytes were acknowledged of late.
+const (
+	minWindow     = 8 << 10
+	initialWindow = 128 << 10
+	sessionWindow = 4 << 20 // the most, as is the next
+	laneWindow    = 16 << 20
+	urgentReserve = 32 << 10
+	maxUnasked    = 1 << 20
+
+	steadyGain = 1.5
+	// growingGain keeps ahead of TCP's slow start.
+	growingGain = 3
+	// lossyGain allows for bytes that have left the link, and wait at the receiver for one that was lost.
+	lossyGain = 8
+	slack     = 10 * time.Millisecond
+	// longQueue is a delay at which the window shrinks even if it was not full.
+	longQueue = 200 * time.Millisecond
+
+	// ratePeriod is how long a rate is remembered, unless four round trips take longer.
+	ratePeriod = 500 * time.Millisecond
+	// At the start of each epoch every busy sender sends two probes, one at a time.
+	// The first waits out the link's queue, so the second measures the empty link.
+	epochLength = 15 * time.Second
+	probeSize   = 256
+)
+
+// Path is what a session and its lanes know of the link that they share.
+type Path struct {
+	laneHeardAt atomic.Int64
+
+	mu                sync.Mutex
+	epoch             time.Duration
+	current, previous time.Duration // each epoch's shortest round trip; 0 if it has none
+}
+
+// measured takes the round trip of something sent at the given time, and returns that of the empty link.
+func (p *Path) measured(sent, roundTrip time.Duration) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if epoch := sent / epochLength; epoch > p.epoch {
+		p.epoch, p.previous, p.current = epoch, p.current, 0
+	}
+	if p.current == 0 || roundTrip < p.current {
+		p.current = max(roundTrip, 1)
+	}
+	if p.previous == 0 {
+		return p.current
+	}
+	return min(p.current, p.previous)
+}
+
+// window limits one Conn's unacknowledged bytes.
+type window struct {
+	path       *Path
+	size, most int
+	waited     bool // a writer has had to wait since the last question
+
+	questions []question // not yet answered, oldest first
+	asked     uint64     // the offset of the last
+
+	rates           [2]float64 // bytes a second: the best of this period and of the one before
+	period, lossyAt time.Duration
+
+	epoch   time.Duration
+	probes  int    // still to be written
+	probed  uint64 // the offset after the last one, or at the start of the epoch
+	drainTo uint64 // nothing more is written until this is acknowledged
+}
+
+// A question is a frameAsk. Its answer tells how long the bytes then under way took.
+type question struct {
+	offset   uint64
+	underWay int
+	at       time.Duration
+	rate     float64
+	busy     bool // the sender had more, so a low rate is the link's doing
+}
+
+func newWindow(role Role, path *Path) window {
+	w := window{path: path, size: initialWindow, most: sessionWindow, epoch: now() / epochLength}
+	if role == Lane {
+		w.most = laneWindow
+	}
+	return w
+}
+
+// chunk is small enough for several to be under way.
+func (w *window) chunk() int {
+	if w.probes > 0 {
+		return probeSize
+	}
+	return min(w.size/4, maxFrame)
+}
+
+func (w *window) full(acked, written uint64, reserve int, at time.Duration) bool {
+	underWay := int(written - min(acked, written))
+	if epoch := at / epochLength; epoch != w.epoch {
+		if w.epoch = epoch; underWay >= w.size/2 {
+			w.probes, w.probed = 2, written
+		}
+		if at-w.period > epochLength {
+			w.size = min(w.size, initialWindow)
+		}
+	}
+	if w.probes > 0 && written > w.probed {
+		w.probes, w.probed, w.drainTo = w.probes-1, written, written
+	}
+	return underWay >= w.size+reserve || reserve == 0 && acked < w.drainTo
+}
+
+func (w *window) askDue(sent uint64) bool { return sent >= w.asked+uint64(min(w.size/4, maxUnasked)) }
+
+// mustAsk reports whether a writer that waits would otherwise get no answer, or a late one.
+func (w *window) mustAsk(written uint64) bool {
+	return w.asked < written && (len(w.questions) == 0 || w.asked < w.drainTo)
+}
+
+func (w *window) asking(acked, sent uint64, at time.Duration) {
+	underWay := int(sent - acked)
+	w.questions = append(w.questions, question{sent, underWay, at, w.rate(), w.waited && underWay >= w.size/2})
+	w.asked, w.waited = sent, false
+}
+
+// restart forgets the questions of an earlier Wire.
+func (w *window) restart(count uint64) { w.questions, w.asked = nil, count }
+
+func (w *window) rate() float64 { return max(w.rates[0], w.rates[1]) }
+
+type lossReporter interface{ Lossy() bool }
+
+func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration) {
+	answered := 0
+	for answered < len(w.questions) && w.questions[answered].offset <= count {
+		answered++
+	}
+	if answered == 0 {
+		return
+	}
+	q := w.questions[answered-1]
+	w.questions = w.questions[:copy(w.questions, w.questions[answered:])]
+	took := max(at-q.at, 1)
+	empty, rate := w.path.measured(q.at, took), float64(q.underWay)/took.Seconds()
+	busy := q.busy || took > 4*empty+longQueue
+	if !busy && rate <= w.rate() {
+		return
+	}
+	period := max(ratePeriod, 4*empty)
+	if at-w.period > period {
+		w.rates, w.period = [2]float64{0, w.rates[0]}, at
+	}
+	w.rates[0] = max(w.rates[0], rate)
+	if took > empty+slack && wire.Lossy() {
+		w.lossyAt = at
+	}
+	gain := steadyGain
+	switch {
+	case w.lossyAt != 0 && at-w.lossyAt < 2*period:
+		gain = lossyGain
+	case w.rate() > 1.25*q.rate:
+		gain = growingGain
+	}
+	size := minWindow + int(min(w.rate()*(gain*empty.Seconds()+slack.Seconds()), float64(w.most)))
+	if size > w.size {
+		w.size = max(w.size, min(size, 4*q.underWay, w.most))
+	} else if busy {
+		w.size = size
+	}
+}
