@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
+	"fmt"
 	"net"
 	"path/filepath"
 	"strings"
@@ -40,45 +41,70 @@ func startServer(t lab.T, h *lab.Host, args ...string) *lab.Server {
 		"--disable-agent", "--disable-scheduler", "--disable-controller-manager")...)
 }
 
-func newField(t lab.T) *field {
-	l := lab.New(t)
-	f := &field{center: l.Host(t, "center"), edge: l.Host(t, "edge")}
+// newPosternField has only Postern's tunnel, from that build.
+func newPosternField(t lab.T, l *lab.Lab, prefix string, build *lab.Need) *field {
+	f := &field{center: l.Host(t, prefix+"center"), edge: l.Host(t, prefix+"edge")}
 	center, edge := f.center, f.edge
+	center.Build, edge.Build = build, build
 	f.server = startServer(t, center)
 	f.server.StandInNode(t, edge)
 	target := net.JoinHostPort(f.server.CreatePod(t, edge, "target").Status.PodIP, "7000")
 	edge.Start(t, targetProgram.Path(t), target)
 
-	f.routes[postern].Socket = f.server.EgressSocket()
+	f.routes[postern] = traffic.Route{Socket: f.server.EgressSocket(), Target: target}
 	f.agents[postern] = edge.StartAgent(t, f.server, "--disable-kubelet", "--debug=false").Process
+	return f
+}
 
-	cert, key := writeCertificate(t, center)
-	socket := filepath.Join(center.Dir, "konnectivity.sock")
-	center.Start(t, konnectivityServer.Path(t), "--mode=http-connect", "--uds-name="+socket, "--server-port=0", "--agent-port=8091",
-		"--cluster-cert="+cert, "--cluster-key="+key, "--cluster-ca-cert="+cert)
-	f.routes[konnectivity].Socket = socket
-	f.agents[konnectivity] = edge.Start(t, konnectivityAgent.Path(t), "--proxy-server-host="+center.IP.String(), "--proxy-server-port=8091",
-		"--agent-cert="+cert, "--agent-key="+key, "--ca-cert="+cert)
-
-	socket = filepath.Join(center.Dir, "remotedialer.sock")
-	center.Start(t, remotedialerPeer.Path(t), "server", center.Dir, center.Address(9000), socket)
-	f.routes[remotedialer].Socket = socket
-	f.agents[remotedialer] = edge.Start(t, remotedialerPeer.Path(t), "agent", center.Dir, center.Address(9000))
+func newField(t lab.T) *field {
+	f := newPosternField(t, lab.New(t), "", lab.Postern)
+	others := newPeers(t, f.center)
+	for who, port := range map[int]uint16{konnectivity: 8091, remotedialer: 9000} {
+		f.routes[who].Socket, f.agents[who] = others.start(t, who, f.edge, f.center, port)
+	}
 
 	for i := range f.routes {
-		f.routes[i].Target = target
+		f.routes[i].Target = f.routes[postern].Target
 		lab.Eventually(t, names[i]+"'s tunnel", f.routes[i].Try)
 	}
 	return f
 }
 
+// peers starts the other contenders' tunnels.
+type peers struct {
+	center    *lab.Host
+	cert, key string
+}
+
+func newPeers(t lab.T, center *lab.Host, balancers ...*lab.Host) peers {
+	cert, key := writeCertificate(t, center, balancers)
+	return peers{center, cert, key}
+}
+
+// start runs a server on port and the two after it, and an agent that dials it at entry.
+func (p peers) start(t lab.T, who int, edge, entry *lab.Host, port uint16) (socket string, agent *lab.Process) {
+	socket = filepath.Join(p.center.Dir, fmt.Sprint(port, ".sock"))
+	if who == remotedialer {
+		p.center.Start(t, remotedialerPeer.Path(t), "server", p.center.Dir, p.center.Address(port), socket)
+		return socket, edge.Start(t, remotedialerPeer.Path(t), "agent", p.center.Dir, entry.Address(port))
+	}
+	p.center.Start(t, konnectivityServer.Path(t), "--mode=http-connect", "--uds-name="+socket, "--server-port=0",
+		fmt.Sprint("--agent-port=", port), fmt.Sprint("--health-port=", port+1), fmt.Sprint("--admin-port=", port+2),
+		"--cluster-cert="+p.cert, "--cluster-key="+p.key, "--cluster-ca-cert="+p.cert)
+	return socket, edge.Start(t, konnectivityAgent.Path(t), "--proxy-server-host="+entry.IP.String(), fmt.Sprint("--proxy-server-port=", port),
+		"--agent-cert="+p.cert, "--agent-key="+p.key, "--ca-cert="+p.cert)
+}
+
 // writeCertificate makes one P-256 certificate that is the peers' authority, server and client.
-func writeCertificate(t lab.T, h *lab.Host) (certFile, keyFile string) {
+func writeCertificate(t lab.T, h *lab.Host, balancers []*lab.Host) (certFile, keyFile string) {
 	key, keyPEM, err := pki.NewKey()
 	must(t, err)
 	template := &x509.Certificate{
 		NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{h.IP.AsSlice()},
 		IsCA: true, BasicConstraintsValid: true,
+	}
+	for _, balancer := range balancers {
+		template.IPAddresses = append(template.IPAddresses, balancer.IP.AsSlice())
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	must(t, err)

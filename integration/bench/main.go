@@ -1,7 +1,7 @@
 //go:build linux
 
 // Command bench measures the built postern beside Konnectivity and stock
-// remotedialer, with thousands of agents, and its snapshots beside etcd's.
+// remotedialer on clean and bad links, with thousands of agents, and its snapshots beside etcd's.
 // `make bench` runs it.
 package main
 
@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"time"
@@ -44,23 +45,30 @@ func main() {
 	flag.DurationVar(&o.span, "span", 2*time.Second, "how long one measurement of throughput takes")
 	flag.IntVar(&o.agents, "agents", 5000, "the full size of the scale benchmark")
 	flag.BoolVar(&o.write, "write", false, "rewrite the tables and the chart in docs")
-	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, agents, snapshots",
+	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, links, agents, snapshots",
 		func(text string) (err error) {
 			o.only, err = regexp.Compile("^(" + text + ")$")
 			return err
 		})
+	against := flag.String("against", "", "the path of another postern: compare the clean link's figures with it, and do nothing else")
 	flag.Parse()
 
 	needs := []*lab.Need{targetProgram, remotedialerPeer, konnectivityServer, konnectivityAgent}
 	if o.only.String() == "^(snapshots)$" {
 		needs = nil // they take minutes to build
 	}
+	parts := []func(lab.T, options) []table{compareTunnels, compareBadLinks, connectAgents, compareSnapshots}
+	if *against != "" {
+		other := lab.NewNeed("the other postern", func(string) (string, error) { return filepath.Abs(*against) })
+		needs = []*lab.Need{targetProgram, other}
+		parts = append(parts[:0], func(t lab.T, o options) []table { return compareBuilds(t, o, other) })
+	}
 	lab.Program(func(t lab.T) {
 		if o.runs < 1 || o.span <= 0 || o.agents < 10 {
 			t.Fatalf("-runs and -span must be positive, and -agents at least 10")
 		}
 		var missed []string
-		for _, part := range []func(lab.T, options) []table{compareTunnels, connectAgents, compareSnapshots} {
+		for _, part := range parts {
 			for _, result := range part(t, o) {
 				fmt.Printf("\n%s\n", figures.Markdown(result.rows))
 				missed = append(missed, result.missed...)
