@@ -37,6 +37,15 @@ func VerifySnapshot(ctx context.Context, path string, report Reporter) error {
 	})
 }
 
+// UnpackVerified is UnpackSnapshot and CheckDatabase in one pass.
+func UnpackVerified(ctx context.Context, path, scratch string, report Reporter) (plain string, err error) {
+	var pages pageChecker
+	if plain, err = unpack(ctx, path, scratch, &pages, report); err != nil {
+		return "", err
+	}
+	return plain, pages.check()
+}
+
 // IsDamage reports whether an error from reading etcd's files is the fault of what they hold. It is
 // false for a lock, a permission, a full disk and the like, after which the same files may read well.
 func IsDamage(err error) bool {

@@ -69,10 +69,15 @@ func CheckSnapshot(ctx context.Context, path string, report Reporter) error {
 // UnpackSnapshot is CheckSnapshot, but also returns the path of an uncompressed
 // snapshot: path itself, or a new file in the directory scratch.
 func UnpackSnapshot(ctx context.Context, path, scratch string, report Reporter) (plain string, err error) {
+	return unpack(ctx, path, scratch, io.Discard, report)
+}
+
+// unpack also writes the uncompressed snapshot to observer.
+func unpack(ctx context.Context, path, scratch string, observer io.Writer, report Reporter) (plain string, err error) {
 	err = withSnapshot(path, func(body io.Reader, size int64, zipped bool) error {
 		if !zipped {
 			plain = path
-			return copyChecked(NewMeter(ctx, "verifying", size, report), body, size)
+			return copyChecked(io.MultiWriter(observer, NewMeter(ctx, "verifying", size, report)), body, size)
 		}
 		if err := NeedSpace(scratch, size); err != nil {
 			return err
@@ -83,7 +88,7 @@ func UnpackSnapshot(ctx context.Context, path, scratch string, report Reporter) 
 		if err != nil {
 			return err
 		}
-		err = copyChecked(io.MultiWriter(out, NewMeter(ctx, "unpacking", size, report)), body, size)
+		err = copyChecked(io.MultiWriter(out, observer, NewMeter(ctx, "unpacking", size, report)), body, size)
 		return errors.Join(err, out.Close())
 	})
 	return plain, err

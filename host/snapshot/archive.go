@@ -100,13 +100,10 @@ func (a *Archive) Open(ctx context.Context, name, scratch string, report etcdfil
 	if err != nil {
 		return "", err
 	}
-	plain, err := etcdfile.UnpackSnapshot(ctx, path, scratch, report)
-	if err == nil {
-		if err = etcdfile.CheckDatabase(plain); etcdfile.IsDamage(err) {
-			return "", fmt.Errorf("snapshot %s is damaged: %w; it was already so when it was saved, so use an earlier one, or another server's", name, err)
-		}
-	}
+	plain, err := etcdfile.UnpackVerified(ctx, path, scratch, report)
 	switch {
+	case errors.As(err, new(*etcdfile.PageError)):
+		return "", fmt.Errorf("snapshot %s is damaged: %w; it was already so when it was saved, so use an earlier one, or another server's", name, err)
 	case errors.Is(err, fs.ErrNotExist):
 		return "", fmt.Errorf("snapshot %s does not exist; postern etcd-snapshot ls lists them", name)
 	case err != nil:
