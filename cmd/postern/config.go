@@ -54,6 +54,11 @@ or changed. The exit status is 1 if a start or a policy would be refused.`,
 			if err != nil {
 				return err
 			}
+			warnings, err := checkEtcdArgs(cfg)
+			if err != nil {
+				return err
+			}
+			cfg.Warnings = append(cfg.Warnings, warnings...)
 			return printConfig(cmd, cfg)
 		},
 	}

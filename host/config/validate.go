@@ -86,7 +86,8 @@ func (c *Config) validateDatastore(refuse refuser) {
 			refuse("cluster-init", "starts the embedded etcd, but datastore-endpoint names an external one; remove one of the two")
 		}
 		if c.ClusterReset {
-			refuse("cluster-reset", "works on the embedded etcd only; restore an external one with etcdutl")
+			refuse("cluster-reset", "works on the embedded etcd only, and datastore-endpoint is set; to restore a snapshot into the embedded etcd, "+
+				"remove datastore-endpoint first; to keep the external etcd, restore it with etcdutl")
 		}
 	}
 	if (c.DatastoreCertFile == "") != (c.DatastoreKeyFile == "") {

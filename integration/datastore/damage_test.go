@@ -70,6 +70,6 @@ func TestADamagedPageOfTheLiveDatabaseIsNamed(t *testing.T) {
 	refused(t, server, "data is damaged", damage)
 	h.Run(t, resetArgs(server)...).Fails(t, damage, "unchanged")
 	h.Run(t, resetArgs(server, restoreFrom(bad))...).Fails(t, damage, "unchanged")
-	h.Run(t, resetArgs(server, restoreFrom(good), "--datastore-endpoint=https://"+h.Address(2379))...).Fails(t, "embedded etcd only")
+	h.Run(t, resetArgs(server, restoreFrom(good), "--datastore-endpoint=https://"+h.Address(2379))...).Fails(t, "remove datastore-endpoint")
 	reset(t, server, restoreFrom(good))
 }

@@ -81,6 +81,7 @@ func TestEtcdBypassesTheProxyAndS3UsesIt(t *testing.T) {
 		h.Env = append(h.Env, "NO_PROXY="+a.Address(6443)+","+b.Address(6443)) // which leaves etcd's ports
 	}
 	mockMetadata(t, a)
+	a.Postern(t, "config", "check", "--etcd-arg=max-learners=0").Fails(t, "etcd-arg max-learners")
 	// Each lists only the other: Postern adds its own address.
 	first := a.StartServer(t, with(bare, "--node-ip="+a.IP.String(), "--etcd-arg=peer-cert-allowed-hostname="+b.IP.String(), "--etcd-arg=client-cert-allowed-hostname=backup.example")...)
 	second := b.JoinServer(t, first, with(bare, "--etcd-arg=peer-cert-allowed-hostname="+a.IP.String())...)
