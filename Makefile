@@ -117,6 +117,20 @@ RESTARTS ?= 1000
 soak: $(KUBE) ## Restart a lone server RESTARTS (1000) times, every other time after kill -9; not part of CI
 	go test -count=1 -v -timeout 3h -run TestALoneServerAlwaysRestarts ./integration/datastore/ -restarts $(RESTARTS)
 
+.PHONY: conformance
+
+CONFORMANCE := $(abspath $(LAB_CACHE))/conformance
+# Optimisation and debug data would only lengthen the build.
+CONFORMANCE_FLAGS := -C integration/conformance/upstream -gcflags 'all=-N -l -dwarf=false' -ldflags '-s -w'
+
+conformance: $(KUBE) ## Run Kubernetes' own specs in the lab, as root; SUITE=tunnel or shops runs one suite, FOCUS=regexp some of it
+	mkdir -p $(CONFORMANCE)
+	go test $(CONFORMANCE_FLAGS) -vet=off -c -o $(CONFORMANCE)/e2e.test .
+	go build $(CONFORMANCE_FLAGS) -o $(CONFORMANCE)/ tool
+	install -m 644 "$$(go list -C integration/conformance/upstream -m -f '{{.Dir}}' k8s.io/kubernetes)"/test/images/agnhost/porter/localhost.* $(CONFORMANCE)
+	go build -ldflags '-s -w' -o $(CONFORMANCE)/run ./integration/conformance
+	$(CONFORMANCE)/run -programs=$(CONFORMANCE) -suite='$(SUITE)' -focus='$(FOCUS)'
+
 .PHONY: bench bench-tunnel bench-index
 .NOTPARALLEL: bench
 
@@ -134,7 +148,7 @@ $(LINT):
 
 LINTED ?= . integration/bench/peers
 # To check types in these would be to compile Kubernetes, so they get gofmt and go mod tidy alone.
-KUBE_MODULES := cmd/kube
+KUBE_MODULES := cmd/kube integration/conformance/upstream
 
 lint: $(LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l cmd host integration modules plugins sdk) && \

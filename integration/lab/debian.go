@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -31,4 +32,15 @@ func Debian(pkg, program string) *Need {
 		})
 		return filepath.Join(dir, "usr", "bin", program), err
 	}}
+}
+
+// DebianTree needs a directory in which some packages are unpacked, with those of their dependencies that the machine lacks.
+func DebianTree(packages ...string) *Need {
+	return NewNeed("Debian's "+strings.Join(packages, ", "), func(string) (string, error) {
+		return Cached("debian-"+digest(fmt.Sprint(packages)), func(dir string) error {
+			cmd := exec.Command("sh", append([]string{"-e", "-s"}, packages...)...)
+			cmd.Dir, cmd.Stdin = dir, strings.NewReader(unpackScript)
+			return runTool(cmd)
+		})
+	})
 }

@@ -9,19 +9,38 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 )
+
+// An Image is busybox and more, for a test that needs more than [Host.AddImage].
+type Image struct {
+	Name    string
+	Program string   // the entry point, if any
+	Command []string // the default command, if any
+	// Files gives, for a path in the image, the file on this machine to put there. It may replace one of busybox's.
+	Files map[string]string
+}
+
+// AddTo gives a [Lab.NodeHost] the image, which postern imports when it next starts.
+func (i Image) AddTo(t T, h *Host) {
+	t.Helper()
+	built := image{name: i.Name, busybox: busyboxIn(NodeTools.Path(t)), program: i.Program, command: i.Command, files: i.Files}
+	must(t, "making image "+i.Name, built.write(h.imageDir()))
+}
 
 // An image is made from programs on this machine, so that no registry is needed.
 type image struct {
 	name    string
 	busybox string
-	program string   // the entry point, if any
-	command []string // the default command, if any
+	program string            // the entry point, if any
+	command []string          // the default command, if any
+	files   map[string]string // see [Image.Files]
 }
 
 // write saves the image in dir, in the format of `docker save`.
@@ -68,6 +87,9 @@ func (i image) layer() ([]byte, error) {
 	}
 	if i.program != "" {
 		a.program(filepath.Base(i.program), i.program)
+	}
+	for _, name := range slices.Sorted(maps.Keys(i.files)) {
+		a.copy(strings.TrimPrefix(name, "/"), i.files[name])
 	}
 	return a.finish()
 }
