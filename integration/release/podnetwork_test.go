@@ -12,7 +12,7 @@ import (
 func TestThePodNetworkAcrossReleases(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
-	old, current := onRelease(t, l.NodeHost(t, "old")), l.NodeHost(t, "new")
+	old, current := onRelease(l.NodeHost(t, "old")), l.NodeHost(t, "new")
 	server := l.Host(t, "server").StartServer(t, bare...)
 	start := func(h *lab.Host) *lab.Agent {
 		return h.StartAgent(t, server, "--container-runtime-endpoint=/run/none.sock")
@@ -40,7 +40,7 @@ func TestThePodNetworkAcrossReleases(t *testing.T) {
 		t.Errorf("the upgrade left %s", left)
 	}
 	agent.Stop(t)
-	agent = start(onRelease(t, old))
+	agent = start(onRelease(old))
 	reaches("80")
 
 	server.Stop(t)
