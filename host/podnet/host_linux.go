@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -37,11 +36,8 @@ type Host struct {
 	peersFile string
 	metrics   *mesh.Metrics
 	// shown is nil while no Network is up.
-	shown atomic.Pointer[snapshot]
-
-	mu sync.Mutex
-	// misses counts, by node, the echo requests in a row that got no answer.
-	misses map[string]int
+	shown   atomic.Pointer[snapshot]
+	watched watchList
 }
 
 // A snapshot is what a Network last applied.
@@ -58,7 +54,7 @@ func NewHost(link *agent.Link, dir datadir.Dir, metrics prometheus.Registerer) (
 	if err != nil {
 		return nil, err
 	}
-	h := &Host{agent: link, key: key, peersFile: dir.Path("agent", "peers.json"), metrics: mesh.NewMetrics(), misses: map[string]int{}}
+	h := &Host{agent: link, key: key, peersFile: dir.Path("agent", "peers.json"), metrics: mesh.NewMetrics()}
 	return h, metrics.Register(h.metrics)
 }
 

@@ -20,6 +20,13 @@ const (
 	vxlanID   = 1
 )
 
+const (
+	// wireGuardOverhead is what a packet gains over IPv6, the larger of the two.
+	wireGuardOverhead = 80
+	// maxWireGuardMTU holds even on a LAN with larger frames, since any peer may be across the Internet.
+	maxWireGuardMTU = 1500 - wireGuardOverhead
+)
+
 // podMTU is the MTU of the link that holds the node's address, less what the backend adds to a packet.
 func podMTU(backend Backend, self peers.Peer) (int, error) {
 	local := underlay(self)
@@ -28,6 +35,9 @@ func podMTU(backend Backend, self peers.Peer) (int, error) {
 		return 0, fmt.Errorf("list addresses: %w", err)
 	}
 	i := slices.IndexFunc(addrs, func(a netlink.Addr) bool { return toAddr(a.IP) == local })
+	if i < 0 && backend == WireGuard {
+		return maxWireGuardMTU, nil // it sends from whichever address the machine has now
+	}
 	if i < 0 {
 		return 0, fmt.Errorf("this machine no longer has the address %s: restart postern to take up a new one", local)
 	}
@@ -41,8 +51,7 @@ func podMTU(backend Backend, self peers.Peer) (int, error) {
 	}
 	switch {
 	case backend == WireGuard:
-		// Room for IPv6 around it, and for no more than the Internet carries. IPv6 inside needs 1280.
-		return max(min(mtu, 1500)-80, 1280), nil
+		return max(min(mtu-wireGuardOverhead, maxWireGuardMTU), 1280), nil // IPv6 needs 1280
 	case backend != VXLAN:
 		return mtu, nil
 	case local.Is4():

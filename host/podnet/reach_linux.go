@@ -27,11 +27,6 @@ import (
 
 const (
 	echoTimeout = 4 * time.Second
-	// Every watchEvery, watchAtOnce more peers are asked, and as many of those that did not answer.
-	watchEvery  = 3 * time.Second
-	watchAtOnce = 16
-	// maxMisses is how many echoes in a row make a peer unreachable.
-	maxMisses = 3
 	// maxNamed bounds the unreachable peers that status lists one by one.
 	maxNamed = 20
 )
@@ -58,7 +53,7 @@ func (h *Host) Ping(ctx context.Context, request PingRequest) (Pong, error) {
 		// If the path has just stopped, by the end of this one it has been given up.
 		pong.RoundTrip, err = s.echo(ctx, peer)
 	}
-	if err != nil {
+	if h.watched.note(peer.Name, err == nil, time.Now()); err != nil {
 		return Pong{}, fmt.Errorf("%s %s", peer.Name, s.explain(peer))
 	}
 	if s.mesh == nil {
@@ -158,51 +153,25 @@ func (s *snapshot) explain(peer peers.Peer) string {
 	return fmt.Sprintf("answers neither on UDP port %d nor through the relay on %s: check that it is on, and run postern status there", mesh.Port, strings.Join(relays, ", "))
 }
 
-// watch asks every peer in turn, since vxlan and host-gw do not notice one that is gone.
+// watch asks the peers that are due, since vxlan and host-gw do not notice one that is gone.
 func (h *Host) watch(ctx context.Context) {
-	defer h.forgetMisses(func(string) bool { return true })
-	var all, failing []string // those that are next
+	defer h.watched.next(nil, time.Now())
 	for background.Pause(ctx, watchEvery) {
-		s := h.shown.Load()
-		if s == nil {
-			continue
-		}
-		missed := h.forgetMisses(func(name string) bool { return s.peers[name].Name == "" })
-		if len(all) == 0 {
-			all = slices.Collect(maps.Keys(s.peers))
-		}
-		if len(failing) == 0 {
-			failing = slices.Collect(maps.Keys(missed))
-		}
-		var round []string
-		for _, queue := range []*[]string{&all, &failing} {
-			count := min(len(*queue), watchAtOnce)
-			round, *queue = append(round, (*queue)[:count]...), (*queue)[count:]
-		}
-		slices.Sort(round)
-		var asking sync.WaitGroup
-		for _, name := range slices.Compact(round) {
-			if peer, listed := s.peers[name]; listed && name != s.self.Name {
+		if s := h.shown.Load(); s != nil {
+			var asking sync.WaitGroup
+			for _, name := range h.watched.next(s.others(), time.Now()) {
 				asking.Go(func() {
-					_, err := s.echo(ctx, peer)
-					h.mu.Lock()
-					defer h.mu.Unlock()
-					if h.misses[name]++; err == nil {
-						delete(h.misses, name)
-					}
+					_, err := s.echo(ctx, s.peers[name])
+					h.watched.note(name, err == nil, time.Now())
 				})
 			}
+			asking.Wait()
 		}
-		asking.Wait()
 	}
 }
 
-// forgetMisses returns the counts that stay.
-func (h *Host) forgetMisses(gone func(name string) bool) map[string]int {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	maps.DeleteFunc(h.misses, func(name string, _ int) bool { return gone(name) })
-	return maps.Clone(h.misses)
+func (s *snapshot) others() []string {
+	return slices.DeleteFunc(slices.Collect(maps.Keys(s.peers)), func(name string) bool { return name == s.self.Name })
 }
 
 func (h *Host) report(context.Context) []health.Item {
@@ -211,12 +180,7 @@ func (h *Host) report(context.Context) []health.Item {
 		return nil
 	}
 	summary := fmt.Sprintf("%d other nodes, over %s", len(s.peers)-1, s.backend)
-	var unreachable []string
-	for name, misses := range h.forgetMisses(func(name string) bool { return s.peers[name].Name == "" }) {
-		if misses >= maxMisses {
-			unreachable = append(unreachable, name)
-		}
-	}
+	unreachable := slices.DeleteFunc(h.watched.unreachable(), func(name string) bool { return s.peers[name].Name == "" })
 	if s.mesh != nil {
 		direct, relayed := 0, 0
 		for _, state := range s.mesh.States() {

@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -251,16 +252,32 @@ func (f fleet) missing(t *testing.T, office *lab.Host) {
 func TestAnotherServerTakesOverTheRelay(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
-	args := append(bareServer, wireGuard)
+	args := append(bareServer, wireGuard, metricsFlag)
 	f := fleet{l, l.Host(t, "server-1").StartServer(t, args...)}
 	servers := map[string]*lab.Host{"server-1": f.server.Host, "server-2": l.Host(t, "server-2")}
 	servers["server-2"].JoinServer(t, f.server, args...).WaitReady(t)
-	siteA, a := f.shop(t, "a", lab.NoUDP)
+	// One shop reaches the servers only through a balancer, which takes them in turn.
+	var turn atomic.Int32
+	go lab.Relay(l.Hub.Listen(t, l.Hub.Address(6443)), func() (net.Conn, error) {
+		return l.Hub.DialContext(t.Context(), "tcp", servers[fmt.Sprint("server-", 1+turn.Add(1)%2)].Address(6443))
+	})
+	site := l.Site(t, "a", lab.NoUDP)
+	site.Router.Partition(t, servers["server-1"], servers["server-2"])
+	a := site.NodeHost(t, "a")
+	f.join(t, a, "--server=https://"+l.Hub.Address(6443))
 	_, b := f.shop(t, "b", lab.NoUDP)
 	first := waitPath(t, a, b, podnet.Relayed).Server
 	exchange := connect(t, a, b)
 	exchange()
-	siteA.Router.Partition(t, servers[first])
+	for _, h := range servers {
+		lab.Eventually(t, "both nodes at the relay of "+h.Name, func() error {
+			if n := metric(t, h, "postern_relay_nodes"); n != 2 {
+				return fmt.Errorf("it has %v", n)
+			}
+			return nil
+		})
+	}
+	servers[first].Isolate(t)
 	exchange()
 	if second := waitPath(t, a, b, podnet.Relayed).Server; second == first || servers[second] == nil {
 		t.Errorf("the relay was %s, and is now %s", first, second)

@@ -172,7 +172,11 @@ func (b *bind) discovered(p *peer, from route, packet []byte) {
 	if err != nil {
 		return
 	}
-	if m, ok := keys.open(packet); ok && p.messages.Allow() {
+	limit := p.messages
+	if s := p.active(); from.direct() && (s == nil || b.sources.lookup(from.address) != s) {
+		limit = p.fromElsewhere
+	}
+	if m, ok := keys.open(packet); ok && limit.Allow() {
 		b.post(func() { b.receive(p, from, m) })
 	}
 }

@@ -12,19 +12,18 @@ import (
 	"github.com/postern-project/postern/host/peers"
 )
 
-// A peer's discovery messages past this rate are dropped.
-const (
-	maxMessagesPerSecond = 50
-	maxMessagesAtOnce    = 200
-)
+// newMessageLimit allows a peer many times the discovery messages that it needs.
+func newMessageLimit() *rate.Limiter { return rate.NewLimiter(50, 200) }
 
 // A peer is another node with a key. It costs little until it has a session.
 type peer struct {
 	peers.Peer
-	id       wgkey.ID
-	sealer   func() (*sealer, error)
-	messages *rate.Limiter
-	session  atomic.Pointer[session]
+	id     wgkey.ID
+	sealer func() (*sealer, error)
+	// messages limits what comes by relay or from a proved address. fromElsewhere is apart,
+	// since a stranger can repeat a message that it has seen, and must not crowd those out.
+	messages, fromElsewhere *rate.Limiter
+	session                 atomic.Pointer[session]
 }
 
 // active returns nil for a peer that has no session, or is nil itself.
@@ -52,7 +51,7 @@ func (d *directory) next(self wgkey.Private, all map[string]peers.Peer) *directo
 		}
 		p := d.byName[name]
 		if p == nil || !p.Equal(listed) {
-			p = &peer{Peer: listed, id: listed.Key.ID(), messages: rate.NewLimiter(maxMessagesPerSecond, maxMessagesAtOnce)}
+			p = &peer{Peer: listed, id: listed.Key.ID(), messages: newMessageLimit(), fromElsewhere: newMessageLimit()}
 			p.sealer = sync.OnceValues(func() (*sealer, error) { return newSealer(self, p.Key) })
 		}
 		next.byName[name], next.byID[p.id] = p, p

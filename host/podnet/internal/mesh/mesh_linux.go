@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"golang.zx2c4.com/wireguard/device"
+	"golang.zx2c4.com/wireguard/tun"
 
 	"github.com/postern-project/postern/host/internal/wgkey"
 	"github.com/postern-project/postern/host/peers"
@@ -69,10 +70,19 @@ func Open(options Options) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	tun, err := openTUN(options.Link, options.MTU)
+	pods, err := openTUN(options.Link, options.MTU)
 	if err != nil {
 		return nil, errors.Join(err, socket.conn.Close())
 	}
+	m, err := newMesh(options, socket, pods)
+	if err == nil {
+		m.work.Go(func() { m.relay.Run(m.stopped) })
+		m.work.Go(m.loop)
+	}
+	return m, err
+}
+
+func newMesh(options Options, socket *socket, pods tun.Device) (*Mesh, error) {
 	m := &Mesh{
 		options: options, id: options.Key.Public().ID(), metrics: options.Metrics, socket: socket,
 		relay: relay.NewClient(options.Servers, options.Log), inbound: newWindow(), outbound: newWindow(),
@@ -81,7 +91,7 @@ func Open(options Options) (*Mesh, error) {
 	}
 	m.stopped, m.stop = context.WithCancel(context.Background())
 	m.directory.Store(&directory{})
-	m.link = &link{Device: tun, mesh: m, released: make(chan []byte, 256)}
+	m.link = &link{Device: pods, mesh: m, released: make(chan []byte, 256)}
 	m.device = device.NewDevice(m.link, &bind{Mesh: m}, &device.Logger{
 		Verbosef: device.DiscardLogf,
 		Errorf:   func(format string, args ...any) { options.Log.Debug("WireGuard: " + fmt.Sprintf(format, args...)) },
@@ -92,8 +102,6 @@ func Open(options Options) (*Mesh, error) {
 		m.Close()
 		return nil, fmt.Errorf("start WireGuard: %w", err)
 	}
-	m.work.Go(func() { m.relay.Run(m.stopped) })
-	m.work.Go(m.loop)
 	return m, nil
 }
 
