@@ -191,6 +191,9 @@ func (s *generation) run(q *question, observe func(*entry, Step)) (verdict Verdi
 		if errors.Is(err, sandbox.ErrClosed) {
 			return Verdict{}, false
 		}
+		if q.live {
+			answer = e.counters.limits.apply(answer, start)
+		}
 		step := Step{Module: e.name, Decision: answer.Decision, Monitor: e.monitored(), Err: err}
 		step.Took = time.Since(start) - elapsed
 		elapsed += step.Took

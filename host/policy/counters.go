@@ -26,6 +26,7 @@ type counters struct {
 	lastFailure atomic.Pointer[Failure]
 	skipped     atomic.Uint64 // requests that it missed in monitor mode
 	reports     *rate.Limiter
+	limits      limits
 	backlog     backlog
 }
 

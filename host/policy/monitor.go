@@ -48,6 +48,7 @@ func (b *backlog) work(log *slog.Logger, next monitored) {
 			e.counters.skipped.Add(1)
 			continue
 		}
+		answer = e.counters.limits.apply(answer, next.request.Time)
 		e.counters.record(log, &next.request, Step{Module: e.name, Decision: answer.Decision, Monitor: true, Err: err, Took: time.Since(start)})
 	}
 }

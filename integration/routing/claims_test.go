@@ -58,12 +58,12 @@ func TestNoNodeIsBelievedTooFar(t *testing.T) {
 		})
 	})
 	t.Run("a pod's status opens no port of its node", func(t *testing.T) {
-		s.witness(t, s.a, 2222)
-		pod := s.addPod(t, s.a, "greedy")
-		pod.Status.PodIP, pod.Status.PodIPs = s.a.IP.String(), []corev1.PodIP{{IP: s.a.IP.String()}}
+		s.witness(t, s.b, 2222)
+		pod := s.addPod(t, s.b, "greedy")
+		pod.Status.PodIP, pod.Status.PodIPs = s.b.IP.String(), []corev1.PodIP{{IP: s.b.IP.String()}}
 		s.setStatus(t, pod)
-		s.awaitRoute(t, "default/greedy", "refused")
-		s.expect(t, s.a.Address(2222), "403", "agent a refused")
+		s.agentB.WaitLog(t, "Tunnel authorizer adding Pod IP "+s.b.IP.String())
+		s.expect(t, s.b.Address(2222), "403", "agent b refused")
 	})
 	t.Run("a shop with the server's address is still reached", func(t *testing.T) {
 		shop := s.lab.Host(t, "shop")

@@ -27,6 +27,8 @@ type Case struct {
 	Settings json.RawMessage
 	Request  sdk.Request
 	Want     sdk.Decision
+	// WantRank takes the place of Want if the request has a Ranking.
+	WantRank int32
 	// Refusal, if set, is part of the words in which the module should refuse
 	// the settings. No request is put then.
 	Refusal string
@@ -51,6 +53,14 @@ type expect struct {
 	Selector string `yaml:"selector"`
 	Fallback bool   `yaml:"fallback"`
 	Refusal  string `yaml:"refusal"`
+	Limit    limit  `yaml:"limit"`
+	Rank     *int32 `yaml:"rank"`
+}
+
+type limit struct {
+	Key   string        `yaml:"key"`
+	Count uint32        `yaml:"count"`
+	Per   time.Duration `yaml:"per"`
 }
 
 type request struct {
@@ -67,6 +77,10 @@ type request struct {
 	ServerIsNode  bool    `yaml:"server-is-node"`
 	Mode          string  `yaml:"mode"`
 	Time          string  `yaml:"time"`
+	Caller        string  `yaml:"caller"`
+	SharedAddress bool    `yaml:"shared-address"`
+	CanRelay      bool    `yaml:"can-relay"`
+	Ranking       string  `yaml:"ranking"`
 }
 
 type node struct {
@@ -75,6 +89,8 @@ type node struct {
 	Connected       bool              `yaml:"connected"`
 	TakesPodTraffic bool              `yaml:"takes-pod-traffic"`
 	Local           bool              `yaml:"local"`
+	Responsive      bool              `yaml:"responsive"`
+	Silent          bool              `yaml:"silent"`
 }
 
 type pod struct {
@@ -83,6 +99,7 @@ type pod struct {
 	Labels         map[string]string `yaml:"labels"`
 	ServiceAccount string            `yaml:"service-account"`
 	HostNetwork    bool              `yaml:"host-network"`
+	Services       []string          `yaml:"services"`
 }
 
 type service struct {
@@ -149,6 +166,11 @@ func parseCase(path string, at *yaml.Node, shared json.RawMessage) (Case, error)
 	case c.Refusal != "":
 	case e.Request == nil:
 		err = errors.New("the case has no request")
+	case (e.Request.Ranking != "") != (e.Expect.Rank != nil) || e.Expect.Rank != nil && e.Expect != expect{Rank: e.Expect.Rank}:
+		err = errors.New("a request with a ranking expects a rank and nothing else, and no other request does")
+	case e.Expect.Rank != nil:
+		c.WantRank = *e.Expect.Rank
+		c.Request, err = e.Request.facts()
 	default:
 		if c.Want, err = e.Expect.decision(); err == nil {
 			c.Request, err = e.Request.facts()
@@ -192,8 +214,8 @@ func readSettings(path string, at *yaml.Node) (json.RawMessage, error) {
 
 func (e expect) decision() (sdk.Decision, error) {
 	action, err := oneOf("expect.action", e.Action,
-		sdk.ActionPass, sdk.ActionDirect, sdk.ActionDeny, sdk.ActionUnavailable, sdk.ActionTunnel, sdk.ActionTunnelAny)
-	return sdk.Decision{Action: action, Reason: e.Reason, Node: e.Node, Selector: e.Selector, Fallback: e.Fallback}, err
+		sdk.ActionPass, sdk.ActionDirect, sdk.ActionDeny, sdk.ActionUnavailable, sdk.ActionTunnel, sdk.ActionTunnelAny, sdk.ActionRelay)
+	return sdk.Decision{Action: action, Reason: e.Reason, Node: e.Node, Selector: e.Selector, Fallback: e.Fallback, Limit: sdk.Limit(e.Limit)}, err
 }
 
 // facts fills in what the host would never leave out.
@@ -203,12 +225,12 @@ func (r *request) facts() (sdk.Request, error) {
 		InClusterCIDR: r.InClusterCIDR, CIDRNode: r.CIDRNode.facts(), Node: r.Node.facts(),
 		Pod: sdk.Pod{
 			Namespace: r.Pod.Namespace, Name: r.Pod.Name, Labels: sdk.NewLabels(r.Pod.Labels),
-			ServiceAccount: r.Pod.ServiceAccount, HostNetwork: r.Pod.HostNetwork,
+			ServiceAccount: r.Pod.ServiceAccount, HostNetwork: r.Pod.HostNetwork, Services: sdk.NewNames(r.Pod.Services...),
 		},
 		Service: sdk.Service{
 			Namespace: r.Service.Namespace, Name: r.Service.Name, Labels: sdk.NewLabels(r.Service.Labels), PortName: r.Service.PortName,
 		},
-		ServerIsNode: r.ServerIsNode, Time: time.Now(),
+		ServerIsNode: r.ServerIsNode, Time: time.Now(), SharedAddress: r.SharedAddress, CanRelay: r.CanRelay,
 	}
 	ip, err := netip.ParseAddr(cmp.Or(r.IP, r.Host))
 	switch out.IP = ip.Unmap().WithZone(""); {
@@ -227,6 +249,14 @@ func (r *request) facts() (sdk.Request, error) {
 	if out.Mode, err = oneOf("request.mode", cmp.Or(r.Mode, "agent"), sdk.ModeDisabled, sdk.ModeAgent, sdk.ModePod, sdk.ModeCluster); err != nil {
 		return out, err
 	}
+	if out.Caller, err = oneOf("request.caller", cmp.Or(r.Caller, "cluster"), sdk.CallerCluster, sdk.CallerControlPlane); err != nil {
+		return out, err
+	}
+	if r.Ranking != "" {
+		if out.Ranking, err = oneOf("request.ranking", r.Ranking, sdk.RankingEndpoints, sdk.RankingOwners); err != nil {
+			return out, err
+		}
+	}
 	if r.Time != "" {
 		if out.Time, err = time.Parse(time.RFC3339, r.Time); err != nil {
 			return out, fmt.Errorf("request.time: %q is not a time such as 2030-01-31T09:00:00Z", r.Time)
@@ -236,10 +266,13 @@ func (r *request) facts() (sdk.Request, error) {
 }
 
 func (n node) facts() sdk.Node {
-	return sdk.Node{Name: n.Name, Labels: sdk.NewLabels(n.Labels), Connected: n.Connected, TakesPodTraffic: n.TakesPodTraffic, Local: n.Local}
+	return sdk.Node{
+		Name: n.Name, Labels: sdk.NewLabels(n.Labels), Connected: n.Connected, TakesPodTraffic: n.TakesPodTraffic,
+		Local: n.Local, Responsive: n.Responsive, Silent: n.Silent,
+	}
 }
 
-func oneOf[T sdk.Action | sdk.Kind | sdk.Mode](key, text string, values ...T) (T, error) {
+func oneOf[T sdk.Action | sdk.Kind | sdk.Mode | sdk.Caller | sdk.Ranking](key, text string, values ...T) (T, error) {
 	names := make([]string, len(values))
 	for i, v := range values {
 		names[i] = fmt.Sprint(v)

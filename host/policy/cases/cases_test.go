@@ -23,13 +23,16 @@ cases:
       kind: Pod
       in-cluster-cidr: true
       cidr-node: {name: a, local: true}
-      node: {name: b, labels: {version: 1.10}, connected: true, takes-pod-traffic: true}
-      pod: {namespace: c, name: d, labels: {e: true}, service-account: f, host-network: true}
+      node: {name: b, labels: {version: 1.10}, connected: true, takes-pod-traffic: true, responsive: true, silent: true}
+      pod: {namespace: c, name: d, labels: {e: true}, service-account: f, host-network: true, services: [l]}
       service: {namespace: g, name: h, labels: {i: j}, port-name: k}
       server-is-node: true
       mode: cluster
+      caller: controlplane
+      shared-address: true
+      can-relay: true
       time: 2030-01-31T09:00:00Z
-    expect: {action: tunnel, node: b, fallback: true, reason: why}
+    expect: {action: tunnel, node: b, fallback: true, reason: why, limit: {count: 3, per: 1m, key: m}}
 `
 
 func TestEveryFieldIsRead(t *testing.T) {
@@ -41,12 +44,13 @@ func TestEveryFieldIsRead(t *testing.T) {
 	want := sdk.Request{
 		Host: "10.43.0.9", AskedPort: 443, IP: netip.MustParseAddr("10.42.1.7"), Port: 8443, Kind: sdk.KindPod, InClusterCIDR: true,
 		CIDRNode:     sdk.Node{Name: "a", Local: true},
-		Node:         sdk.Node{Name: "b", Labels: label("version", "1.10"), Connected: true, TakesPodTraffic: true},
-		Pod:          sdk.Pod{Namespace: "c", Name: "d", Labels: label("e", "true"), ServiceAccount: "f", HostNetwork: true},
+		Node:         sdk.Node{Name: "b", Labels: label("version", "1.10"), Connected: true, TakesPodTraffic: true, Responsive: true, Silent: true},
+		Pod:          sdk.Pod{Namespace: "c", Name: "d", Labels: label("e", "true"), ServiceAccount: "f", HostNetwork: true, Services: sdk.NewNames("l")},
 		Service:      sdk.Service{Namespace: "g", Name: "h", Labels: label("i", "j"), PortName: "k"},
 		ServerIsNode: true, Mode: sdk.ModeCluster, Time: time.Date(2030, 1, 31, 9, 0, 0, 0, time.UTC),
+		Caller: sdk.CallerControlPlane, SharedAddress: true, CanRelay: true,
 	}
-	if c := all[0]; c.Request != want || c.Want != sdk.Tunnel("b", "why").OrDirect() || string(c.Settings) != `{"a":["x"],"b":1}` {
+	if c := all[0]; c.Request != want || c.Want != sdk.Tunnel("b", "why").OrDirect().AtMost(3, time.Minute, "m") || string(c.Settings) != `{"a":["x"],"b":1}` {
 		t.Errorf("got %+v", c)
 	}
 }
@@ -68,6 +72,8 @@ var mistakes = map[string]string{
 	"cases:\n- {request: {host: a, port: 1, pod: {name: a}}, expect: {action: deny}}": "needs a kind",
 	"cases:\n- {expect: {action: deny, refusal: a}}":                                  "expects nothing else",
 	"cases:\n  - name:\u00a0a\n    request: {}":                                       "c.yaml:2: holds a no-break space",
+	"cases:\n- {request: {host: a, port: 1}, expect: {rank: 0}}":                      "a request with a ranking expects a rank",
+	"cases:\n- {request: {host: a, port: 1}, expect: {limit: {per: 60}}}":             "expected a period",
 	"cases:\n- &a {request: *a}":                                                      "c.yaml:2:",
 }
 

@@ -50,6 +50,12 @@ func expected(goType string) string {
 		return "expected true or false"
 	case "string":
 		return "expected a single value"
+	case "int32", "uint32":
+		return "expected a whole number"
+	case "time.Duration":
+		return "expected a period, such as 1m"
+	case "[]string":
+		return "expected a list, such as [web]"
 	case "[]yaml.Node":
 		return "expected a list, with a dash before each case"
 	case "cases.document":

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
 
@@ -43,12 +44,24 @@ func Run(ctx context.Context, binary []byte, options sandbox.Options, all []Case
 		if c.Refusal != "" {
 			r.Want = "a refusal of its settings with " + strconv.Quote(c.Refusal)
 		}
+		if c.Request.Ranking != 0 {
+			r.Want = fmt.Sprint("rank ", c.WantRank)
+		}
 		switch {
 		case loadErr != nil:
 			words := strings.TrimPrefix(loadErr.Error(), sandbox.ErrSettings.Error())
 			r.Got, r.Passed = loadErr.Error(), c.Refusal != "" && strings.Contains(words, c.Refusal)
 		case c.Refusal != "":
 			r.Got = "it takes the settings"
+		case c.Request.Ranking != 0:
+			switch ranks, err := module.Rank(0, [][]byte{c.Request.AppendWire(nil)}); {
+			case err != nil:
+				r.Got = "a failure: " + err.Error()
+			case ranks == nil:
+				r.Got = "it does not rank " + c.Request.Ranking.String()
+			default:
+				r.Got, r.Passed = fmt.Sprint("rank ", ranks[0]), ranks[0] == c.WantRank
+			}
 		default:
 			answer, err := module.Decide(c.Request.AppendWire(nil), options.Timeout)
 			if r.Got, r.Passed = answer.String(), answer.Matches(c.Want); err != nil {

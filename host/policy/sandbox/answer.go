@@ -17,6 +17,8 @@ const (
 	maxReason       = 200
 	maxNodeName     = 253
 	maxSelector     = 1024
+	maxLimitKey     = 256
+	maxLimitCount   = 1_000_000_000
 	cachedSelectors = 256
 )
 
@@ -47,8 +49,10 @@ func checkDecision(d sdk.Decision) error {
 	switch {
 	case d.Action > sdk.ActionRelay:
 		return fmt.Errorf("action %d is unknown to this version", d.Action)
-	case d.Limit != sdk.Limit{}:
-		return errors.New("rate limits are unknown to this version")
+	case d.Limit != sdk.Limit{} && (d.Limit.Count < 1 || d.Limit.Count > maxLimitCount || d.Limit.Per <= 0):
+		return fmt.Errorf("a rate limit needs a count from 1 to %d, and a positive period", maxLimitCount)
+	case len(d.Limit.Key) > maxLimitKey || plaintext.Line(d.Limit.Key, 2*maxLimitKey) != d.Limit.Key:
+		return fmt.Errorf("a rate limit's key is one line of text, of up to %d bytes", maxLimitKey)
 	case d.Action == sdk.ActionTunnel && !isNodeName(d.Node):
 		return fmt.Errorf("%q is not a node's name", plaintext.Line(d.Node, 64))
 	case d.Action != sdk.ActionTunnel && d.Node != "":

@@ -74,6 +74,8 @@ type Module struct {
 	Locals uint32
 	// Configure is the code of postern_configure, which is left out if this is empty.
 	Configure string
+	// Rank is the code of postern_rank, which is left out if this is empty. It cannot be set with Configure.
+	Rank string
 	// Initialize is the code of _initialize.
 	Initialize string
 	// Helper is the code of a function of TypeHelper, whose index is len(Imports).
@@ -95,10 +97,14 @@ func Replying(answer string) Module { return Module{Data: answer, Decide: Span(0
 // AnsweringPort returns a module that gives d for one asked port, and passes the rest.
 func AnsweringPort(port uint16, d sdk.Decision) Module {
 	m := Answering(d)
-	// The host writes the host's name first, and the asked port next.
-	askedPort := Const(BufferAddress) + "\x28\x00\x02" + "\x2f\x00" + Number(BufferAddress+2*wire.HeaderSize)
-	m.Decide = askedPort + Const(int32(port)) + "\x46" + If + m.Decide + Return + End + Pass
+	m.Decide = AskedPortIs(port) + If + m.Decide + Return + End + Pass
 	return m
+}
+
+// AskedPortIs is code that leaves whether the request is for that port.
+func AskedPortIs(port uint16) string {
+	// The host writes the host's name first, and the asked port next.
+	return Const(BufferAddress) + "\x28\x00\x02" + "\x2f\x00" + Number(BufferAddress+2*wire.HeaderSize) + Const(int32(port)) + "\x46"
 }
 
 // Span is code that leaves the address and length of an answer.
@@ -144,6 +150,9 @@ func (m Module) Binary() []byte {
 	if m.Configure != "" {
 		exports = append(exports, export("postern_configure", 4))
 	}
+	if m.Rank != "" {
+		exports = append(exports, export("postern_rank", 4))
+	}
 	body := func(locals uint32, code string) string { return Sized(Vector(Number(locals)+"\x7f") + code + End) }
 	sections := map[byte]string{
 		TypeSection: Vector("\x60\x00\x00", "\x60\x01\x7f\x01\x7f", "\x60\x01\x7f\x01\x7e",
@@ -153,7 +162,7 @@ func (m Module) Binary() []byte {
 		MemorySection:   Vector("\x00" + Number(max(m.Pages, 2))),
 		ExportSection:   Vector(exports...),
 		CodeSection: Vector(body(0, m.Helper), body(0, m.Initialize), body(0, Const(BufferAddress)),
-			body(m.Locals, cmp.Or(m.Decide, Pass)), body(0, cmp.Or(m.Configure, Pass))),
+			body(m.Locals, cmp.Or(m.Decide, Pass)), body(0, cmp.Or(m.Configure, m.Rank, Pass))),
 		DataSection: Vector("\x00" + Const(0) + End + Sized(m.Data)),
 	}
 	out := []byte("\x00asm\x01\x00\x00\x00")
