@@ -1,7 +1,8 @@
 //go:build linux
 
 // Command tour is `make run`: it starts a small cluster in the lab, shows
-// kubectl reaching a pod that the server cannot, and hands the cluster over.
+// kubectl reaching a pod that the server cannot and, as root, two shops behind
+// NAT reaching each other, and hands the cluster over.
 package main
 
 import (
@@ -35,6 +36,9 @@ type tour struct {
 	edge   *lab.Host
 	// real says that the pod is a container under a kubelet, and not a stand-in.
 	real bool
+	// other is the node of otherShop. Both are nil unless the pods are real.
+	other     *lab.Host
+	otherShop *lab.Site
 }
 
 func start(t lab.T) *tour {
@@ -42,21 +46,17 @@ func start(t lab.T) *tour {
 	tour := &tour{t: t, real: lab.NodeTools.Err() == nil}
 	host := l.Host(t, "server")
 	heading("Starting a server at %s. It is not a node, and has no route to any pod.", host.IP)
-	tour.server = host.StartServer(t, "--disable-agent", "--egress-selector-mode=pod", "--plugins-dir="+filepath.Join(lab.Checkout(), "plugins"))
+	tour.server = host.StartServer(t, "--disable-agent", "--egress-selector-mode=pod", "--flannel-backend=wireguard-native", "--plugins-dir="+filepath.Join(lab.Checkout(), "plugins"))
 	tour.server.WaitReady(t)
 
 	if tour.real {
-		tour.edge = l.NodeHost(t, "edge")
-	} else {
-		tour.edge = l.Host(t, "edge")
+		tour.startShops(l)
+		return tour
 	}
+	tour.edge = l.Host(t, "edge")
 	tour.edge.CutOff(t)
 	heading("Joining the node edge at %s. It drops every inbound connection, as if behind NAT.", tour.edge.IP)
-	if tour.real {
-		tour.startRealPod()
-	} else {
-		tour.startStandInPod()
-	}
+	tour.startStandInPod()
 	return tour
 }
 
@@ -77,7 +77,7 @@ func (r *tour) show() {
 	log := r.server.Log().FromNow()
 	r.kubectl("get", "--raw", fmt.Sprintf("/api/v1/namespaces/default/pods/%s:%d/proxy/", podName, lab.PodPort))
 
-	heading("A WASM policy sent that connection down the tunnel that edge had dialled outward:")
+	heading("A WASM policy sent that connection down the tunnel that %s had dialled outward:", r.edge.Name)
 	fmt.Println(log.Wait(r.t, address, "via Session to "+r.edge.Name))
 	explain := []string{"explain", fmt.Sprintf("pod/default/%s:%d", podName, lab.PodPort)}
 	fmt.Printf("\n$ postern %s\n%s", strings.Join(explain, " "), r.server.Host.Postern(r.t, explain...).OK(r.t))
@@ -86,6 +86,7 @@ func (r *tour) show() {
 		heading("The kubelet is reached the same way:")
 		r.kubectl("logs", podName)
 		r.kubectl("exec", podName, "--", "ip", "-4", "-oneline", "address", "show", "eth0")
+		r.showShops()
 	}
 }
 

@@ -20,6 +20,7 @@ apiVersion: v1
 kind: Pod
 metadata: {name: %[1]s, labels: {app: %[1]s}}
 spec:
+  nodeName: %[4]s
   terminationGracePeriodSeconds: 1
   containers:
   - name: main
@@ -31,16 +32,9 @@ spec:
     readinessProbe: {tcpSocket: {port: %[3]d}, periodSeconds: 1}
 `
 
-func (r *tour) startRealPod() {
-	r.edge.StartAgent(r.t, r.server).WaitReady(r.t)
-	fmt.Println("Waiting for its kubelet to run a pod.")
-	r.server.Apply(r.t, fmt.Sprintf(manifest, podName, lab.BusyboxImage, lab.PodPort))
-	r.server.WaitKubectl(r.t, "True", "get", "pod", podName, `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}`)
-}
-
 func (r *tour) startStandInPod() {
 	fmt.Printf("No kubelet runs: %s.\n", lab.NodeTools.Err())
-	fmt.Println("A plain web server at a pod's address stands in for the pod, so kubectl logs and exec are left out.")
+	fmt.Println("A plain web server at a pod's address stands in for the pod, so kubectl logs and exec, and the two shops, are left out.")
 	r.edge.StartAgent(r.t, r.server, "--disable-kubelet").WaitReady(r.t)
 	r.server.StandInNode(r.t, r.edge)
 	r.server.StandInPod(r.t, r.edge, podName, func(pod *corev1.Pod) {

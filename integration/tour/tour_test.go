@@ -27,7 +27,8 @@ func TestTourHandsOverAClusterAndLeavesNothing(t *testing.T) {
 			lab.Skip(t, "this needs root")
 		}
 		t.Parallel()
-		takeTour(t, program, &syscall.SysProcAttr{}, "Hello from pod web", "$ kubectl logs web\nserving on port", "$ kubectl exec")
+		takeTour(t, program, &syscall.SysProcAttr{}, "Hello from pod web", "$ kubectl logs web\nserving on port", "$ kubectl exec",
+			"via Session to shop-1", "http://till\nHello from pod till", "shop-2: relayed by server", "shop-2: direct to")
 	})
 	t.Run("without root", func(t *testing.T) {
 		t.Parallel()
@@ -37,7 +38,7 @@ func TestTourHandsOverAClusterAndLeavesNothing(t *testing.T) {
 			asUser := []syscall.SysProcIDMap{{ContainerID: 1000, HostID: 0, Size: 1}}
 			user = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER, UidMappings: asUser, GidMappings: asUser}
 		}
-		takeTour(t, program, user, "web\n", "real pods need root")
+		takeTour(t, program, user, "web\n", "real pods need root", "via Session to edge")
 	})
 }
 
@@ -60,7 +61,7 @@ func takeTour(t *testing.T, program string, user *syscall.SysProcAttr, page stri
 		transcript.WriteString(lines.Text() + "\n")
 		kubeconfig, found = strings.CutPrefix(lines.Text(), "export KUBECONFIG=")
 	}
-	for _, want := range append(said, "/proxy/\n"+page, "via Session to edge") {
+	for _, want := range append(said, "/proxy/\n"+page) {
 		if !strings.Contains(transcript.String(), want) {
 			t.Errorf("no %q in:\n%s", want, &transcript)
 		}
