@@ -73,13 +73,14 @@ func (c *Config) validateArgs(refuse refuser) {
 	if c.Role != RoleAgent {
 		c.checkAPIServerArgs(c.argCheck("kube-apiserver-arg", c.KubeAPIServerArg, refuse))
 		if !c.DisableControllerManager {
-			c.checkManagerArgs(c.argCheck("kube-controller-manager-arg", c.KubeControllerManagerArg, refuse))
+			c.checkManagerArgs(c.argCheck(c.firstSet("kube-controller-arg", "kube-controller-manager-arg"), c.KubeControllerManagerArg, refuse))
 		}
 		c.argCheck("kube-scheduler-arg", c.KubeSchedulerArg, refuse).warn(ownCredentials, "kubeconfig", "master", "authentication-kubeconfig", "authorization-kubeconfig")
 	}
 	if c.DisableAgent || c.DisableKubelet {
 		return
 	}
+	c.validateRuntime(refuse)
 	c.checkKubeletArgs(c.argCheck("kubelet-arg", c.KubeletArg, refuse))
 	if proxy := c.argCheck("kube-proxy-arg", c.KubeProxyArg, refuse); !c.DisableKubeProxy {
 		proxy.only("hostname-override", "would not match the Node; set node-name instead", c.NodeName)

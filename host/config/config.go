@@ -43,6 +43,7 @@ type Common struct {
 	TokenFile       string       `key:"token-file" kind:"path" help:"File that holds the token"`
 	Server          string       `key:"server" short:"s" kind:"server" help:"URL of a server to join, such as https://192.0.2.10:6443"`
 	NodeName        string       `key:"node-name" kind:"dns" shown:"the host name" help:"Name of this node"`
+	WithNodeID      bool         `key:"with-node-id" help:"Add a random suffix to node-name at the first start, for machines that share a host name"`
 	NodeIP          []netip.Addr `key:"node-ip" short:"i" shown:"the address of the default route" help:"Internal addresses of this node, at most one of each family"`
 	FlannelIface    string       `key:"flannel-iface" kind:"word" shown:"that of node-ip" help:"Interface that carries pod traffic between nodes; without node-ip, its addresses are the node's"`
 	NodeExternalIP  []netip.Addr `key:"node-external-ip" help:"External addresses of this node"`
@@ -66,6 +67,14 @@ type Node struct {
 	KubeletArg               []string    `key:"kubelet-arg" kind:"arg" help:"Extra kubelet flags, as name=value"`
 	KubeProxyArg             []string    `key:"kube-proxy-arg" kind:"arg" help:"Extra kube-proxy flags, as name=value"`
 	DisableKubeProxy         bool        `key:"disable-kube-proxy" help:"Do not run kube-proxy"`
+
+	ProtectKernelDefaults         bool   `key:"protect-kernel-defaults" help:"Refuse to start if the kernel settings are not those that the kubelet needs, and let it change none"`
+	Snapshotter                   string `key:"snapshotter" kind:"word" shown:"overlayfs where it works, else native" help:"How containerd stores images: overlayfs or native"`
+	DefaultRuntime                string `key:"default-runtime" kind:"dns" default:"runc" help:"Runtime of pods that name no RuntimeClass: runc, crun, nvidia, or the NAME of a containerd-shim-NAME-v1 or -v2 on PATH"`
+	SELinux                       bool   `key:"selinux" help:"Have containerd give containers SELinux labels"`
+	NonrootDevices                bool   `key:"nonroot-devices" help:"Give a container's devices to the user and group in its security context"`
+	ImageCredentialProviderBinDir string `key:"image-credential-provider-bin-dir" kind:"path" shown:"<data-dir>/credentialprovider/bin" help:"Directory of the kubelet's image credential providers"`
+	ImageCredentialProviderConfig string `key:"image-credential-provider-config" kind:"path" shown:"<data-dir>/credentialprovider/config.yaml" help:"Their configuration; they are used if both paths exist"`
 }
 
 // ControlPlane holds the keys of a server. A zero address means unset.
@@ -74,11 +83,13 @@ type ControlPlane struct {
 	HTTPSListenPort          int            `key:"https-listen-port" default:"6443" kind:"port" help:"Port of the Kubernetes API"`
 	SupervisorPort           int            `key:"supervisor-port" kind:"port" shown:"https-listen-port; 9345 when attached" help:"Port where nodes join and tunnel; a port of its own lets the API server see clients' real addresses"`
 	AdvertiseAddress         netip.Addr     `key:"advertise-address" shown:"the node's address" help:"Address at which nodes and pods reach this server"`
+	AdvertisePort            int            `key:"advertise-port" kind:"port" shown:"https-listen-port" help:"Port at which nodes and pods reach the API, if a NAT or a balancer changes it"`
 	TLSSAN                   []string       `key:"tls-san" kind:"san" split:"true" help:"Further names and addresses in the server's certificates"`
 	AgentToken               string         `key:"agent-token" secret:"true" shown:"made at first start" help:"Secret that joins agents but not servers"`
 	AgentTokenFile           string         `key:"agent-token-file" kind:"path" help:"File that holds the agent token"`
 	ClusterCIDR              []netip.Prefix `key:"cluster-cidr" default:"10.42.0.0/16" help:"Networks of pods, at most one of each family; fd00:42::/56 by default where the first node address or service-cidr is IPv6"`
 	ServiceCIDR              []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family; fd00:43::/112 by default where the pods' is IPv6"`
+	ServiceNodePortRange     string         `key:"service-node-port-range" kind:"ports" default:"30000-32767" help:"Ports that NodePort Services may take"`
 	ClusterDNS               []netip.Addr   `key:"cluster-dns" shown:"the tenth address of each service-cidr" help:"Addresses of the cluster's DNS Service"`
 	ClusterDomain            string         `key:"cluster-domain" default:"cluster.local" kind:"dns" help:"DNS domain of the cluster"`
 	FlannelBackend           string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,wireguard-native,none" help:"How pod traffic travels between nodes; wireguard-native crosses NATs, and none leaves it to your CNI"`
@@ -87,8 +98,10 @@ type ControlPlane struct {
 	DisableAgent             bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
 	WriteKubeconfig          string         `key:"write-kubeconfig" short:"o" kind:"path" help:"Where to write the admin kubeconfig"`
 	WriteKubeconfigMode      fs.FileMode    `key:"write-kubeconfig-mode" default:"0600" help:"Octal file mode of the admin kubeconfig"`
+	WriteKubeconfigGroup     string         `key:"write-kubeconfig-group" help:"Group that owns the admin kubeconfig, by name or number; write-kubeconfig-mode says what it may do"`
 	KubeAPIServerArg         []string       `key:"kube-apiserver-arg" kind:"arg" help:"Extra kube-apiserver flags, as name=value"`
 	KubeControllerManagerArg []string       `key:"kube-controller-manager-arg" kind:"arg" help:"Extra kube-controller-manager flags, as name=value"`
+	KubeControllerArg        []string       `key:"kube-controller-arg" kind:"arg" help:"Another name for kube-controller-manager-arg"`
 	KubeSchedulerArg         []string       `key:"kube-scheduler-arg" kind:"arg" help:"Extra kube-scheduler flags, as name=value"`
 	DisableScheduler         bool           `key:"disable-scheduler" help:"Do not run kube-scheduler"`
 	DisableControllerManager bool           `key:"disable-controller-manager" help:"Do not run kube-controller-manager"`

@@ -35,10 +35,17 @@ func (c *Config) fillDefaults() (err error) {
 			return fmt.Errorf("the host name %w; set node-name", err)
 		}
 	}
+	if c.WithNodeID && !c.Attached() {
+		c.addNodeID()
+	}
+	providers := datadir.Dir(c.DataDir).Path("credentialprovider")
+	c.ImageCredentialProviderBinDir = cmp.Or(c.ImageCredentialProviderBinDir, filepath.Join(providers, "bin"))
+	c.ImageCredentialProviderConfig = cmp.Or(c.ImageCredentialProviderConfig, filepath.Join(providers, "config.yaml"))
 	if c.Role == RoleAgent {
 		c.defaultToSupervisorPort()
 		return nil
 	}
+	c.KubeControllerManagerArg = append(c.KubeControllerManagerArg, c.KubeControllerArg...)
 	dir := datadir.Dir(c.DataDir)
 	c.EgressSocket = cmp.Or(c.EgressSocket, dir.Path("server", "egress.sock"))
 	c.EgressControlPlaneSocket = cmp.Or(c.EgressControlPlaneSocket, strings.TrimSuffix(c.EgressSocket, ".sock")+"-cp.sock")

@@ -60,7 +60,7 @@ func TestBadInputGetsOneLineWithCauseAndCure(t *testing.T) {
 		{file("datastore-endpoint: mysql://me:hunter2@tcp(db)/k3s"), "no SQL"},
 		{file("datastore-keyfile: k"), "or neither"},
 		{file("secrets-encryption: true"), "Secrets would be stored unencrypted"},
-		{host{args: []string{"--selinux"}}, "--selinux: Postern lacks"},
+		{host{args: []string{"--rootless"}}, "--rootless: Postern lacks"},
 		{file("egress-allow: 192.0.2.0/24:0"), "not a port"},
 		{file("debug: true\ndebug: false"), `config.yaml:2: "debug" is already set on line 1`},
 		{file("debug: true\n---\ndebug: false"), "already set on line 1"},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"syscall"
@@ -19,6 +20,8 @@ import (
 type firstStart struct {
 	// IPv6 means that the default networks of pods and Services are IPv6.
 	IPv6 bool `json:"ipv6,omitempty"`
+	// NodeID is the suffix that with-node-id adds.
+	NodeID string `json:"nodeID,omitempty"`
 }
 
 var (
@@ -58,6 +61,20 @@ func (c *Config) readFirstStart() (first firstStart, err error) {
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil
+}
+
+// addNodeID never renames a node that has run: its pods, volumes and etcd member go by its name.
+func (c *Config) addNodeID() {
+	dir := datadir.Dir(c.DataDir)
+	switch {
+	case c.first.NodeID != "":
+	case exists(dir.TLS()) || exists(dir.Path("agent", "cluster.json")):
+		c.warnf("%s is ignored: this node has already run as %s, and keeps that name", c.given["with-node-id"].At.about("with-node-id"), c.NodeName)
+		return
+	default:
+		c.first.NodeID = fmt.Sprintf("%08x", rand.Uint32())
+	}
+	c.NodeName += "-" + c.first.NodeID
 }
 
 // defaultNetworks gives a network that is not set the family of the one that is, or else that of the node's first address.

@@ -2,12 +2,16 @@ package config
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
 )
 
 const configFlag = "config"
+
+// ignoredByAgents are the server's keys that agents have always taken as flags, with a warning. Scripts may rely on that.
+var ignoredByAgents = []string{"advertise-port", "disable-cloud-controller", "service-node-port-range", "write-kubeconfig-group"}
 
 // AddFlags defines --config and a flag for each key of the role. A client gets
 // only --config and --data-dir; AddKeyFlag gives it more.
@@ -20,6 +24,8 @@ func AddFlags(flags *pflag.FlagSet, role Role) {
 	for _, k := range keys {
 		if k.name != policiesKey && k.appliesTo(role) {
 			addFlag(flags, k, k.name, k.short)
+		} else if slices.Contains(ignoredByAgents, k.name) {
+			addFlag(flags, k, k.name, "").Hidden = true
 		}
 	}
 	for name, lack := range lacking {

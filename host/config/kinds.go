@@ -14,6 +14,7 @@ import (
 	"unicode"
 
 	"github.com/robfig/cron/v3"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
@@ -27,6 +28,7 @@ var checks = map[string]func(string) (string, error){
 	"dns":        normalDNSName,
 	"san":        normalSAN,
 	"listen":     normalListen,
+	"ports":      unchanged(checkPortRange),
 	"label":      unchanged(checkLabel),
 	"taint":      unchanged(checkTaint),
 	"selector":   unchanged(checkSelector),
@@ -127,6 +129,13 @@ func normalListen(text string) (string, error) {
 		_, err = parseCount(port, true)
 	}
 	return text, err
+}
+
+func checkPortRange(text string) error {
+	if ports, err := utilnet.ParsePortRange(text); err != nil || ports.Base == 0 {
+		return fmt.Errorf("%s is not a range of ports such as 30000-32767", quote(text))
+	}
+	return nil
 }
 
 func checkLabel(text string) error {

@@ -84,3 +84,28 @@ func (c *Config) checkKubeletArgs(a argCheck) {
 		}
 	}
 }
+
+// validateRuntime checks the keys that configure Postern's own containerd.
+func (c *Config) validateRuntime(refuse refuser) {
+	if c.ContainerRuntimeEndpoint == "" {
+		if c.Snapshotter != "" && c.Snapshotter != "overlayfs" && c.Snapshotter != "native" {
+			c.warnf("%s is ignored: Postern has only overlayfs and native; for %s, run your own containerd and set container-runtime-endpoint",
+				c.given["snapshotter"].At.about("snapshotter"), quote(c.Snapshotter))
+			c.Snapshotter = ""
+		}
+		return
+	}
+	const why = "cannot configure the runtime at container-runtime-endpoint; set it there, and remove this key"
+	// Without these two, containers would be less confined than the operator believes.
+	if c.SELinux {
+		refuse("selinux", why)
+	}
+	if c.DefaultRuntime != "runc" {
+		refuse("default-runtime", why)
+	}
+	for _, key := range []string{"snapshotter", "nonroot-devices"} {
+		if c.IsSet(key) {
+			c.warnf("%s %s", c.given[key].At.about(key), why)
+		}
+	}
+}

@@ -3,9 +3,7 @@ package controlplane
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -53,6 +51,10 @@ type ControlPlane struct {
 	children    *process.Supervisor
 	log         *slog.Logger
 
+	// running ends when the API server stops.
+	running context.Context
+	stop    context.CancelFunc
+
 	certs      *certificates
 	client     kubernetes.Interface
 	api        *process.Child // nil before StartAPI
@@ -69,14 +71,11 @@ func New(p Params) (*ControlPlane, error) {
 		cfg: p.Config, dir: p.Dir, ports: p.Ports, programs: p.Programs, authorities: p.Authorities,
 		store: p.Store, children: p.Children, log: p.Log, certs: certs,
 	}
+	c.running, c.stop = context.WithCancel(context.Background())
 	if c.client, err = c.access(certs.postern).Client(); err != nil {
 		return nil, err
 	}
-	p.Keeper.OnRenew(func() {
-		if err := c.writeAdminKubeconfig(); err != nil {
-			p.Log.Error("Cannot put the renewed certificate in the admin kubeconfig", "error", err)
-		}
-	})
+	p.Keeper.OnRenew(func() { go c.rewriteAdminKubeconfig() })
 	return c, c.writeAdminKubeconfig()
 }
 
@@ -98,20 +97,6 @@ func (c *ControlPlane) access(leaf *pki.Leaf) kubeconfig.Access {
 	return kubeconfig.Access{Address: c.ports.Direct().String(), CAFile: c.authorities.Server.CertFile, CertFile: leaf.CertFile, KeyFile: leaf.KeyFile}
 }
 
-func (c *ControlPlane) writeAdminKubeconfig() error {
-	access := c.access(c.certs.admin)
-	access.Address = c.ports.Local(c.ports.API).String()
-	// The file's own mode says who may read it.
-	err := os.MkdirAll(filepath.Dir(c.Kubeconfig()), 0o755)
-	if err == nil {
-		err = access.WriteEmbedded(c.Kubeconfig(), c.cfg.WriteKubeconfigMode)
-	}
-	if err != nil {
-		return fmt.Errorf("%w; set write-kubeconfig to a path that this user can write", err)
-	}
-	return nil
-}
-
 // StartAPI launches the API server. It does not wait for it, since becoming
 // ready may take a webhook, which takes the route index, which starts next.
 func (c *ControlPlane) StartAPI() (err error) {
@@ -127,7 +112,10 @@ func (c *ControlPlane) StartAPI() (err error) {
 }
 
 // StopAPI returns once the API server is gone.
-func (c *ControlPlane) StopAPI(ctx context.Context) error { return c.api.Stop(ctx) }
+func (c *ControlPlane) StopAPI(ctx context.Context) error {
+	c.stop()
+	return c.api.Stop(ctx)
+}
 
 // StartComponents waits for the API server, and then launches the programs that need it.
 func (c *ControlPlane) StartComponents(ctx context.Context) error {

@@ -47,6 +47,7 @@ func (c *ControlPlane) apiServerDefaults(etcd datastore.Access) map[string]strin
 		"profiling":                "false",
 
 		"service-cluster-ip-range":         nodeinfo.JoinCIDRs(cfg.ServiceCIDR),
+		"service-node-port-range":          cfg.ServiceNodePortRange,
 		"service-account-issuer":           "https://kubernetes.default.svc." + cfg.ClusterDomain,
 		"service-account-key-file":         a.ServiceKeyFile,
 		"service-account-signing-key-file": a.ServiceKeyFile,
@@ -89,7 +90,7 @@ func (c *ControlPlane) apiServerFlags(etcd datastore.Access) (cmdline.Flags, err
 	}
 	host := cmp.Or(flags.Value("external-hostname"), ours["external-hostname"])
 	if _, _, err := net.SplitHostPort(host); err != nil {
-		flags.Set("external-hostname", net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(c.ports.API))))
+		flags.Set("external-hostname", net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(c.ports.Public(c.ports.API).Port()))))
 	}
 	if c.ownsAuthorization() {
 		flags.Set("authorization-config", c.authorizationFile())

@@ -67,7 +67,7 @@ func mustAPIFlags(t *testing.T, args ...string) (*ControlPlane, cmdline.Flags) {
 func TestNoFlagOfOursIsUndoneQuietly(t *testing.T) {
 	free := []string{
 		"allow-privileged", "anonymous-auth", "external-hostname", "flex-volume-plugin-dir", "kubelet-preferred-address-types", "profiling",
-		"service-account-issuer", "service-account-signing-key-file", "shutdown-watch-termination-grace-period",
+		"service-account-issuer", "service-account-signing-key-file", "service-node-port-range", "shutdown-watch-termination-grace-period",
 	}
 	for key, build := range map[string]func(*ControlPlane) (cmdline.Flags, error){
 		"kube-apiserver-arg":          apiFlags,

@@ -22,13 +22,15 @@ type Ports struct {
 	// Advertised is the address at which nodes and pods reach them.
 	Advertised      netip.Addr
 	API, Supervisor uint16
+	// AdvertisedAPI is the port at which nodes and pods reach API. Zero means the same.
+	AdvertisedAPI uint16
 	// Inner is where the API server itself listens if the two share a port, and else invalid.
 	Inner netip.AddrPort
 }
 
 // NewPorts chooses the ports, and fails if the API server's is taken.
 func NewPorts(cfg *config.Config, node nodeinfo.Description) (Ports, error) {
-	p := Ports{API: uint16(cfg.HTTPSListenPort), Supervisor: uint16(cfg.SupervisorPort)}
+	p := Ports{API: uint16(cfg.HTTPSListenPort), Supervisor: uint16(cfg.SupervisorPort), AdvertisedAPI: uint16(cfg.AdvertisePort)}
 	if !cfg.BindAddress.IsUnspecified() {
 		p.Bind = cfg.BindAddress
 	}
@@ -72,6 +74,14 @@ func (p Ports) Listen(port uint16) string {
 // Local returns the address at which this machine reaches a public port.
 func (p Ports) Local(port uint16) netip.AddrPort {
 	return netip.AddrPortFrom(cmp.Or(p.Bind, loopback), port)
+}
+
+// Public returns the address at which nodes and pods reach a public port.
+func (p Ports) Public(port uint16) netip.AddrPort {
+	if port == p.API {
+		port = cmp.Or(p.AdvertisedAPI, port)
+	}
+	return netip.AddrPortFrom(p.Advertised, port)
 }
 
 // Direct returns the shortest way to the API server from this machine.

@@ -27,6 +27,9 @@ func FindPrograms(cfg *config.Config) (Programs, error) {
 			return nil, fmt.Errorf("the egress socket's path %s is longer than the %d bytes that the API server can dial; set a shorter egress-socket or egress-controlplane-socket", socket, unixsock.MaxPath)
 		}
 	}
+	if _, err := groupID(cfg.WriteKubeconfigGroup); err != nil {
+		return nil, err
+	}
 	programs := Programs{}
 	for _, program := range []struct {
 		name, port string

@@ -27,9 +27,12 @@ type containerdSettings struct {
 	Snapshotter                    string
 	CNIBinDir, CNIConfDir          string
 	// OwnNetwork keeps pods' network namespaces with our state. Other CNIs look for them in /var/run/netns.
-	OwnNetwork    bool
-	SystemdCgroup bool
-	RestrictOOM   bool
+	OwnNetwork              bool
+	SystemdCgroup           bool
+	RestrictOOM             bool
+	SELinux, NonrootDevices bool
+	// Runtime is the default one, or zero for runc.
+	Runtime ociRuntime
 }
 
 // Version 2 is the one format that containerd 1.6 to 2.x all read.
@@ -49,19 +52,28 @@ restrict_oom_score_adj = {{.RestrictOOM}}
 netns_mounts_under_state_dir = {{.OwnNetwork}}
 enable_unprivileged_ports = true
 enable_unprivileged_icmp = true
+enable_selinux = {{.SELinux}}
+device_ownership_from_security_context = {{.NonrootDevices}}
 stream_server_address = "127.0.0.1"
 stream_server_port = "0"
 
 [plugins."io.containerd.grpc.v1.cri".containerd]
 snapshotter = {{quote .Snapshotter}}
-default_runtime_name = "runc"
+default_runtime_name = {{quote (or .Runtime.Name "runc")}}
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
 SystemdCgroup = {{.SystemdCgroup}}
-
+{{with .Runtime}}{{if .Name}}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{{quote .Name}}]
+runtime_type = {{quote .Type}}
+{{if .Program}}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{{quote .Name}}.options]
+BinaryName = {{quote .Program}}
+SystemdCgroup = {{$.SystemdCgroup}}
+{{end}}{{end}}{{end}}
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = {{quote .CNIBinDir}}
 conf_dir = {{quote .CNIConfDir}}
@@ -101,6 +113,7 @@ func (n *Node) startContainerd(ctx context.Context) error {
 		PauseImage: n.cfg.PauseImage, Platform: "linux/" + goruntime.GOARCH,
 		CNIBinDir: n.machine.cniBinDir, CNIConfDir: n.cniConfDir(), OwnNetwork: n.ownsNetwork(),
 		SystemdCgroup: n.ownSystemdCgroup(), RestrictOOM: n.machine.restrictOOM,
+		SELinux: n.cfg.SELinux, NonrootDevices: n.cfg.NonrootDevices, Runtime: n.machine.defaultRuntime,
 	}
 	if !n.ownsNetwork() {
 		settings.CNIBinDir = cmp.Or(n.cfg.CNIBinDir, userCNIBinDir)
@@ -134,6 +147,9 @@ func (n *Node) ownSystemdCgroup() bool {
 }
 
 func (n *Node) chooseSnapshotter() (string, error) {
+	if n.cfg.Snapshotter != "" {
+		return n.cfg.Snapshotter, nil
+	}
 	works, err := overlayWorks(n.layout.containerdRoot())
 	if works || err != nil {
 		return "overlayfs", err

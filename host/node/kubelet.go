@@ -45,6 +45,7 @@ type kubeletConfig struct {
 	FailCgroupV1             bool              `json:"failCgroupV1"`
 	FailSwapOn               bool              `json:"failSwapOn"`
 	SerializeImagePulls      bool              `json:"serializeImagePulls"`
+	ProtectKernelDefaults    bool              `json:"protectKernelDefaults"`
 }
 
 type taint struct {
@@ -81,8 +82,9 @@ func (n *Node) writeKubeletConfig(systemdCgroup bool, resolvConf string) error {
 		ContainerRuntimeEndpoint: "unix://" + n.runtime.socket,
 		CgroupDriver:             "cgroupfs",
 		ClusterDNS:               cluster.ClusterDNS, ClusterDomain: cluster.ClusterDomain,
-		ResolvConf:    resolvConf,
-		StaticPodPath: n.layout.data.Path("agent", "pod-manifests"),
+		ResolvConf:            resolvConf,
+		ProtectKernelDefaults: n.cfg.ProtectKernelDefaults,
+		StaticPodPath:         n.layout.data.Path("agent", "pod-manifests"),
 		// The stock 10% and 15% would evict pods from a large disk with tens of gigabytes free.
 		EvictionHard: map[string]string{"memory.available": "100Mi", "nodefs.available": "5%", "imagefs.available": "5%", "nodefs.inodesFree": "5%"},
 	}
@@ -103,6 +105,11 @@ func (n *Node) writeKubeletConfig(systemdCgroup bool, resolvConf string) error {
 	return atomicfile.Write(n.layout.etc("kubelet.json"), text, 0o600)
 }
 
+// hasCredentialProviders is false if a path is missing, since the kubelet would then not start.
+func hasCredentialProviders(cfg *config.Config) bool {
+	return exists(cfg.ImageCredentialProviderBinDir) && exists(cfg.ImageCredentialProviderConfig)
+}
+
 // kubeletFlags keeps what Postern needs in each flag that can hold the user's value beside ours.
 // Package config has refused the flags that cannot.
 func kubeletFlags(cfg *config.Config, self nodeinfo.Description, files agent.Files, l layout) (cmdline.Flags, error) {
@@ -113,6 +120,10 @@ func kubeletFlags(cfg *config.Config, self nodeinfo.Description, files agent.Fil
 		"root-dir":          kubeletRoot,
 		// Only so does the kubelet keep the external addresses that a server writes.
 		"cloud-provider": "external",
+	}
+	if hasCredentialProviders(cfg) {
+		ours["image-credential-provider-bin-dir"] = cfg.ImageCredentialProviderBinDir
+		ours["image-credential-provider-config"] = cfg.ImageCredentialProviderConfig
 	}
 	flags := cmdline.Merge(ours, cfg.KubeletArg)
 	var labels []string

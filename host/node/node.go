@@ -202,6 +202,9 @@ func (n *Node) prepare(context.Context) error {
 			n.log.Warn("Pods may not reach Services or other nodes; is the br_netfilter module installed?", "error", err)
 		}
 	}
+	if c := n.cfg; !hasCredentialProviders(c) && (c.IsSet("image-credential-provider-bin-dir") || c.IsSet("image-credential-provider-config")) {
+		n.log.Warn("No image credential provider is used, since one of these paths does not exist", "bin_dir", c.ImageCredentialProviderBinDir, "config", c.ImageCredentialProviderConfig)
+	}
 	n.checkFamilies()
 	return nil
 }

@@ -38,8 +38,9 @@ type Machine struct {
 	kubelet, kubeProxy string
 	cniBinDir          string
 	// runtimeSocket is empty unless the container runtime is the operator's own.
-	runtimeSocket string
-	restrictOOM   bool
+	runtimeSocket  string
+	restrictOOM    bool
+	defaultRuntime ociRuntime
 }
 
 // findings gathers all that is wrong, so that one try tells the operator everything.
@@ -76,6 +77,9 @@ func Preflight(cfg *config.Config, self nodeinfo.Description) (*Machine, error) 
 		loadModules(context.Background())
 		f.checkKernel()
 		m.restrictOOM = !canLowerOOMScore()
+	}
+	if cfg.ProtectKernelDefaults {
+		f.checkKernelSettings("/proc/sys")
 	}
 	f.checkSettings(cfg)
 	f.checkAddresses(cfg, self)
@@ -120,6 +124,10 @@ func (f *findings) findRuntime(cfg *config.Config, m *Machine) {
 	}
 	f.require(needContainerd, "containerd", "containerd-shim-runc-v2", "ctr")
 	f.require(needRunc, "runc")
+	var err error
+	if m.defaultRuntime, err = findOCIRuntime(cfg.DefaultRuntime); err != nil {
+		f.add("%v", err)
+	}
 	if cfg.CNIBinDir != "" {
 		m.cniBinDir = cfg.CNIBinDir
 		if lacks := missingPlugins(cfg.CNIBinDir); len(lacks) > 0 && cfg.FlannelBackend != string(podnet.None) {
@@ -147,6 +155,21 @@ func (f *findings) checkKernel() {
 	lacks := slices.DeleteFunc([]string{"cpu", "cpuset", "memory"}, func(name string) bool { return slices.Contains(have, name) })
 	if len(lacks) > 0 {
 		f.add("the cgroup controllers %s are off: add cgroup_enable=%s to the kernel's command line and reboot", strings.Join(lacks, ", "), strings.Join(lacks, " cgroup_enable="))
+	}
+}
+
+// checkKernelSettings names those that the kubelet would otherwise write, and exits on if it may not.
+func (f *findings) checkKernelSettings(root string) {
+	wrong := slices.DeleteFunc([]string{
+		"vm.overcommit_memory=1", "vm.panic_on_oom=0", "kernel.panic=10", "kernel.panic_on_oops=1",
+		"kernel.keys.root_maxkeys=1000000", "kernel.keys.root_maxbytes=25000000",
+	}, func(setting string) bool {
+		name, want, _ := strings.Cut(setting, "=")
+		have, err := os.ReadFile(filepath.Join(root, strings.ReplaceAll(name, ".", "/")))
+		return err != nil || strings.TrimSpace(string(have)) == want
+	})
+	if len(wrong) > 0 {
+		f.add("protect-kernel-defaults keeps the kubelet from setting %s: put them in a file in /etc/sysctl.d, and run sysctl --system", strings.Join(wrong, ", "))
 	}
 }
 

@@ -100,3 +100,30 @@ func TestUnitsOutliveTheirPodsWhenMemoryRunsOut(t *testing.T) {
 		}
 	}
 }
+
+func TestWrongKernelSettingsAreListed(t *testing.T) {
+	root := t.TempDir()
+	write(t, root+"/vm/overcommit_memory", "0\n")
+	write(t, root+"/kernel/panic", "10\n")
+	var f findings
+	if f.checkKernelSettings(root); len(f.problems) != 1 || !strings.Contains(f.problems[0], "setting vm.overcommit_memory=1:") {
+		t.Errorf("got %q", f.problems)
+	}
+}
+
+func TestARuntimeIsFoundByItsProgramOrItsShim(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("PATH", dir)
+	for _, program := range []string{"crun", "containerd-shim-runsc-v1"} {
+		if err := os.Chmod(write(t, dir+"/"+program, ""), 0o755); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for name, want := range map[string]ociRuntime{
+		"crun": {"crun", "io.containerd.runc.v2", dir + "/crun"}, "runsc": {"runsc", "io.containerd.runsc.v1", ""}, "nvidia": {}, "kata": {},
+	} {
+		if got, err := findOCIRuntime(name); got != want || (err != nil) != (want.Name == "") {
+			t.Errorf("%s: got %v, %v", name, got, err)
+		}
+	}
+}

@@ -31,8 +31,7 @@ type Roster struct {
 
 // New returns a Roster that does not list this server until Run.
 func New(client *clientv3.Client, node nodeinfo.Description, ports controlplane.Ports, log *slog.Logger) *Roster {
-	at := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(ports.Advertised, port) }
-	self := join.Server{ID: node.Name, Supervisor: at(ports.Supervisor), API: at(ports.API)}
+	self := join.Server{ID: node.Name, Supervisor: ports.Public(ports.Supervisor), API: ports.Public(ports.API)}
 	// An advertise-address is the operator's word on the only way in; an external IP is not.
 	if slices.Contains(node.ExternalIPs, ports.Advertised) {
 		own := append([]netip.Addr{ports.Bind}, node.InternalIPs...)

@@ -5,9 +5,11 @@ package nodes_test
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -124,8 +126,7 @@ jwt: [{issuer: {url: "https://issuer.example", audiences: [k8s]}, claimMappings:
 		waitProxied(t, "registry.example:443")
 		waitProxied(t, "issuer.example:443")
 		for target := range proxied.Range {
-			// Postern's own connections to a server are no program's, and are tested with the tunnel.
-			if target != "registry.example:443" && target != "issuer.example:443" && target != host.Address(6443) {
+			if target != "registry.example:443" && target != "issuer.example:443" {
 				t.Errorf("the proxy got %s", target)
 			}
 		}
@@ -158,4 +159,39 @@ func TestAHostWithOnlyIPv6NeedsNoSettings(t *testing.T) {
 	pod := c.waitPod(t, "web")
 	waitGet(t, host, podURL(c.Kubectl(t, "get", "service", "web", "-o=jsonpath={.spec.clusterIP}").OK(t)), pod.Name)
 	c.WaitKubectl(t, "is up", "logs", pod.Name)
+}
+
+func TestSmallKeysOfK3sTakeEffect(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	host := nodeHost(t, l, "server")
+	script := func(path, body string) {
+		host.Run(t, "chmod", "+x", host.WriteFile(t, path, "#!/bin/sh\n"+body)).OK(t)
+	}
+	script("/usr/local/bin/crun", "touch "+host.Dir+`/crun-ran; exec runc "$@"`)
+	script("providers/provider", "cat >"+host.Dir+"/provider-asked")
+	// As a NAT in front of the server would.
+	go lab.Relay(host.Listen(t, ":7443"), func() (net.Conn, error) { return host.DialContext(t.Context(), "tcp", "127.0.0.1:6443") })
+	c := newCluster(t, l, host.StartServer(t, "--disable=coredns", "--with-node-id", "--protect-kernel-defaults", "--snapshotter=native",
+		"--default-runtime=crun", "--selinux", "--nonroot-devices", "--advertise-port=7443", "--service-node-port-range=8000-8100",
+		"--write-kubeconfig-group=4321", "--image-credential-provider-bin-dir="+host.Dir+"/providers",
+		"--image-credential-provider-config="+host.WriteFile(t, "providers.yaml", `apiVersion: kubelet.config.k8s.io/v1
+kind: CredentialProviderConfig
+providers: [{name: provider, matchImages: [registry.example], defaultCacheDuration: 1m, apiVersion: credentialprovider.kubelet.k8s.io/v1}]`)))
+
+	c.Apply(t, deploymentManifest("web", 1, podSpec("", ""))+serviceManifest("web", "type: NodePort, ports: [{port: 8080, nodePort: 8050}]")+
+		deploymentManifest("private", 1, "{containers: [{name: main, image: registry.example/app:1}]}"))
+	pod := c.waitPod(t, "web")
+	if !regexp.MustCompile(`^server-[0-9a-f]{8}$`).MatchString(pod.Spec.NodeName) {
+		t.Errorf("the node is %s", pod.Spec.NodeName)
+	}
+	waitGet(t, l.Hub, "http://"+host.Address(8050), pod.Name)
+	c.WaitKubectl(t, "7443", "get", "endpointslice", "kubernetes", "-o=jsonpath={.ports[0].port}")
+	c.WaitKubectl(t, `"protectKernelDefaults":true`, "get", "--raw", "/api/v1/nodes/"+pod.Spec.NodeName+"/proxy/configz")
+	lab.Eventually(t, "the runtime, the snapshotter, the provider and the group", func() error {
+		return host.Run(t, "sh", "-exc", `test -e crun-ran; grep -q registry.example/app provider-asked; test "$(stat -c %g "$0"/kubeconfig.yaml)" = 4321
+			ctr -a /run/postern/node/containerd.sock -n k8s.io snapshots --snapshotter native ls | grep -q Active
+			containerd --config "$0"/agent/etc/containerd.toml config dump >dump
+			grep -q 'enable_selinux = true' dump; grep -q 'device_ownership_from_security_context = true' dump`, host.DataDir).Err()
+	})
 }
