@@ -128,6 +128,11 @@ func (c *Config) checkAPIServerArgs(a argCheck) {
 	if slices.Contains(a.flags.List("authorization-mode"), "AlwaysAllow") {
 		a.warn("with AlwaysAllow lets every node and pod do anything", "authorization-mode")
 	}
+	const noRevocation = "takes the list of authorizers from Postern, so no node can be revoked"
+	a.warn(noRevocation, "authorization-config")
+	if slices.ContainsFunc(a.flags.List("authorization-mode"), func(mode string) bool { return mode != "Node" && mode != "RBAC" }) {
+		a.warn(noRevocation, "authorization-mode")
+	}
 	c.checkAPIServerFiles(a)
 }
 

@@ -32,7 +32,7 @@ func TestFlagsThatWouldUndoPosternsAreNamed(t *testing.T) {
 		api + "service-cluster-ip-range=10.96.0.0/12":                             "error service-cidr",
 		api + "service-cluster-ip-range=10.43.0.0/16":                             "",
 		api + "authorization-config=no-node.yaml":                                 "error type Node",
-		api + "authorization-config=stock.yaml":                                   "",
+		api + "authorization-config=stock.yaml":                                   "warning no node can be revoked",
 		api + "authorization-mode=AlwaysAllow":                                    "warning AlwaysAllow",
 		api + "kubelet-certificate-authority=":                                    "warning kubelet-certificate-authority",
 		api + "egress-selector-config-file=ours.yaml":                             "error egress-selector-config-file",

@@ -12,10 +12,12 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 
 	"golang.org/x/net/http/httpproxy"
 
+	"github.com/postern-project/postern/host/internal/hostaddr"
 	"github.com/postern-project/postern/host/plaintext"
 )
 
@@ -28,6 +30,10 @@ func For(hostport string) (*url.URL, error) {
 	proxy, err := httpproxy.FromEnvironment().ProxyFunc()(&url.URL{Scheme: "https", Host: hostport})
 	if err != nil || proxy != nil && proxyPorts[proxy.Scheme] == "" {
 		return nil, errors.New("HTTPS_PROXY names no HTTP proxy: write it as http://HOST:PORT or https://HOST:PORT")
+	}
+	// A server that is a node dials itself at its advertised address.
+	if to, err := netip.ParseAddrPort(hostport); proxy != nil && err == nil && hostaddr.InterfaceOf(to.Addr()) != "" {
+		return nil, nil
 	}
 	return proxy, nil
 }
