@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/postern-project/postern/host/authorizer"
 	"github.com/postern-project/postern/host/background"
@@ -20,18 +21,19 @@ const defaultKubeletPort = 10250
 
 // Link is a node's tunnels, and the rules for what they may dial.
 type Link struct {
-	node       *Node
-	authorizer *authorizer.Authorizer
-	client     *tunnel.Client // nil before Prepare
-	told       chan struct{}  // closed at the first settings
-	up         chan struct{}
-	localAPI   netip.AddrPort
+	resumeTimeout *time.Duration
+	node          *Node
+	authorizer    *authorizer.Authorizer
+	client        *tunnel.Client // nil before Prepare
+	told          chan struct{}  // closed at the first settings
+	up            chan struct{}
+	localAPI      netip.AddrPort
 }
 
 // NewLink returns a Link that connects once it is run.
 func NewLink(cfg *config.Config, node *Node) *Link {
 	options := authorizer.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
-	return &Link{node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{})}
+	return &Link{resumeTimeout: cfg.AgentResumeTimeout(), node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{})}
 }
 
 // KubeletAddress returns where cfg has the kubelet listen. The IP is invalid for every address.
@@ -53,10 +55,11 @@ func (l *Link) Prepare() {
 	n := l.node
 	told := sync.OnceFunc(func() { close(l.told) })
 	l.client = tunnel.NewClient(tunnel.ClientOptions{
-		Seeds: []string{n.options.Seed},
-		Known: join.TunnelServers(n.identity.Load().Servers),
-		TLS:   n.tlsConfig,
-		Dial:  l.authorizer.Dial,
+		ResumeTimeout: l.resumeTimeout,
+		Seeds:         []string{n.options.Seed},
+		Known:         join.TunnelServers(n.identity.Load().Servers),
+		TLS:           n.tlsConfig,
+		Dial:          l.authorizer.Dial,
 		OnSettings: func(settings tunnel.Settings) {
 			l.authorizer.Apply(settings)
 			n.noteServers(settings.Servers)

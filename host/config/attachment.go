@@ -12,11 +12,11 @@ import (
 // The keys that an attached process reads, beside those of the sections Egress and Attachment.
 var (
 	attachedAgentKeys = []string{
-		"data-dir", "debug", "log-format", "token", "token-file", "server", "metrics-address", "enable-pprof",
+		"data-dir", "debug", "log-format", "token", "token-file", "server", "metrics-address", "enable-pprof", "tunnel-resume-timeout",
 		"node-name", "node-ip", "node-external-ip", "node-internal-dns", "node-external-dns", "egress-allow", "disable-kubelet",
 	}
 	attachedServerKeys = []string{
-		"data-dir", "debug", "log-format", "token", "token-file", "metrics-address", "enable-pprof",
+		"data-dir", "debug", "log-format", "token", "token-file", "metrics-address", "enable-pprof", "tunnel-resume-timeout",
 		"node-name", "node-ip", "node-external-ip", "node-internal-dns", "node-external-dns", "disable-agent",
 		"bind-address", "supervisor-port", "advertise-address", "tls-san", "agent-token", "agent-token-file",
 		"cluster-cidr", "service-cidr", "certificate-lifetime",

@@ -54,6 +54,8 @@ type Common struct {
 	KubeBinDir      string       `key:"kube-bin-dir" kind:"path" help:"Directory searched first for the Kubernetes programs"`
 	MetricsAddress  string       `key:"metrics-address" kind:"listen" help:"HOST:PORT that serves /metrics, /healthz and /readyz over plain HTTP; off if unset"`
 	EnablePprof     bool         `key:"enable-pprof" help:"Also serve /debug/pprof/ on metrics-address"`
+
+	TunnelResumeTimeout time.Duration `key:"tunnel-resume-timeout" kind:"duration-or-0" default:"2m" help:"How long open streams wait for a lost tunnel to return; 0 cuts them at once. An agent follows its servers, unless this is set and shorter"`
 }
 
 // Node holds the keys of an agent, and of a server that is a node too.
@@ -186,6 +188,14 @@ type Snapshots struct {
 
 // Attached reports whether Postern serves a cluster that it does not run.
 func (c *Config) Attached() bool { return c.Kubeconfig != "" }
+
+// AgentResumeTimeout is tunnel-resume-timeout, or nil if the servers' applies.
+func (c *Config) AgentResumeTimeout() *time.Duration {
+	if !c.IsSet("tunnel-resume-timeout") {
+		return nil
+	}
+	return &c.TunnelResumeTimeout
+}
 
 // IsSet reports whether a file, a variable or a flag gave the key.
 func (c *Config) IsSet(key string) bool {

@@ -89,7 +89,11 @@ func (k *key) parse(target reflect.Value, text string) (err error) {
 	case *int:
 		*p, err = parseCount(text, k.kind == "port")
 	case *time.Duration:
-		*p, err = parseDuration(text)
+		if d, errZero := time.ParseDuration(text); k.kind == "duration-or-0" && errZero == nil && d == 0 {
+			*p = 0
+		} else {
+			*p, err = parseDuration(text)
+		}
 	case *fs.FileMode:
 		*p, err = parseFileMode(text)
 	case *netip.Addr:

@@ -4,6 +4,7 @@ package tunnel_test
 
 import (
 	"fmt"
+	"io"
 	"syscall"
 	"testing"
 	"time"
@@ -52,6 +53,17 @@ func (c *cluster) newNATAddress(t *testing.T) {
 	e.TranslateTo(t, "192.0.2.201")
 	c.server.WaitLog(t, "Tunnel agent connected", "renumbered", "192.0.2.201", "resumed-streams=2")
 	checkStreams()
+}
+
+func (c *cluster) resumeTimeout(t *testing.T) {
+	e := c.addEdge(t, "overdue", func(h *lab.Host) { h.Env = append(h.Env, "POSTERN_TUNNEL_RESUME_TIMEOUT=1s") })
+	quiet := open(t, e.Route, traffic.Echo)
+	began := time.Now()
+	e.Partition(t, c.server.Host)
+	_, err := io.Copy(io.Discard, quiet)
+	must(t, err)
+	within(t, time.Minute, began, "the stream was cut")
+	c.server.WaitLog(t, "did not resume", "overdue", "tunnel-resume-timeout")
 }
 
 func (c *cluster) slowLink(t *testing.T) {

@@ -46,6 +46,7 @@ func TestTunnel(t *testing.T) {
 		"AgentKilledMidDialGivesAPromptError":           c.killedMidDial,
 		"DeadLinkIsNoticedAndStreamsOutliveIt":          c.deadLink,
 		"StreamsOutliveANewNATAddress":                  c.newNATAddress,
+		"StreamsAreCutAfterTheResumeTimeout":            c.resumeTimeout,
 		"SlowLinkIsNotTakenForDead":                     c.slowLink,
 		"DialWaitsOutAnAgentRestart":                    c.agentRestart,
 		"SIGTERMLetsAStreamFinish":                      c.drain,

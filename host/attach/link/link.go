@@ -79,6 +79,7 @@ func New(cfg *config.Config, dir datadir.Dir, node nodeinfo.Description, access 
 	})
 	l.client = tunnel.NewClient(tunnel.ClientOptions{
 		Seeds: []string{l.seed}, TLS: l.tlsConfig, Header: l.credentials.header, Dial: l.authorizer.Dial, Log: log,
+		ResumeTimeout: cfg.AgentResumeTimeout(),
 		OnSettings: func(settings tunnel.Settings) {
 			l.authorizer.Apply(settings)
 			l.announced.Store(&settings.Servers)

@@ -19,9 +19,10 @@ type Source interface {
 	PodNetworks(*config.Config) []netip.Prefix
 }
 
-// Announce sends the settings to the agents now and after each reload.
+// Announce gives the agents their resume time-out, and sends them the settings now and after each reload.
 // Call again whenever the source may have changed.
 func Announce(source Source, live *config.Live, agents *tunnel.Server) (again func()) {
+	agents.SetResumeTimeout(live.Current().TunnelResumeTimeout)
 	var mu sync.Mutex // keeps an older announcement from overtaking a newer one
 	again = func() {
 		mu.Lock()
