@@ -83,7 +83,7 @@ func badLinks() []badLink {
 				var done float64
 				whole := s.survivors(t, func(*traffic.Download) {
 					s.Shape(t, lab.Link{RoundTrip: linkRoundTrip, Uplink: 256 * kbit, Queue: 256_000})
-					done = s.calls(99, 300*time.Millisecond, time.Minute)
+					done = s.calls(t, 99, 300*time.Millisecond, time.Minute)
 				})
 				return []float64{whole, done}
 			}},
@@ -92,7 +92,7 @@ func badLinks() []badLink {
 			run: func(t lab.T, s *site) []float64 {
 				var done, share float64
 				whole := s.survivors(t, func(d *traffic.Download) {
-					share = shareOfLink(d, deep, func() { done = s.calls(28, 330*time.Millisecond, 10*time.Second) })
+					share = shareOfLink(d, deep, func() { done = s.calls(t, 28, 330*time.Millisecond, 10*time.Second) })
 				})
 				return []float64{whole, done, share}
 			}},
@@ -146,12 +146,14 @@ func shareOfLink(d *traffic.Download, link lab.Link, during func()) float64 {
 }
 
 // calls starts n connections at a steady pace, and counts those whose byte is echoed within callTimeout and within span of the first.
-func (s *site) calls(n int, pace, span time.Duration) float64 {
+func (s *site) calls(t lab.T, n int, pace, span time.Duration) float64 {
 	var done atomic.Int32
 	var all sync.WaitGroup
 	end, tick := time.Now().Add(span), time.Tick(pace)
-	for range n {
+	took := make([]float64, n)
+	for i := range n {
 		all.Go(func() {
+			began := time.Now()
 			c, err := s.Ask()
 			if err != nil {
 				return
@@ -160,11 +162,13 @@ func (s *site) calls(n int, pace, span time.Duration) float64 {
 			_ = c.SetDeadline(time.Now().Add(min(callTimeout, time.Until(end))))
 			if traffic.Answer(c) == nil && traffic.Ping(c, []byte{byte(traffic.Echo)}) == nil {
 				done.Add(1)
+				took[i] = time.Since(began).Seconds()
 			}
 		})
 		<-tick
 	}
 	all.Wait()
+	t.Logf("%s's calls in seconds, 0 if failed: %.1f", names[s.number%contenders], took)
 	return float64(done.Load())
 }
 

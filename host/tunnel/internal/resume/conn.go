@@ -189,7 +189,7 @@ func (c *Conn) sync(a *attachment, first frame, err error) error {
 	}
 	a.synced, a.sent = true, first.count
 	c.wakeLocked()
-	if c.options.Role != Lane {
+	if c.options.Role == ServerSession {
 		c.pingLocked(a)
 	}
 	c.flushLocked()

@@ -180,7 +180,7 @@ func TestWhatIsKeptIsBounded(t *testing.T) {
 	}
 
 	lane := newConn(Lane, budget, &owner{})
-	lane.window.size, lane.window.epoch = laneWindow, now()/epochLength
+	lane.window.size, lane.window.period = laneWindow, now()
 	budget.kept.Add(sharedBytes)
 	for _, full := lane.Room(true); full == nil; _, full = lane.Room(true) {
 		lane.queue.add(block)

@@ -121,8 +121,6 @@ func (c *Conn) onPingLocked(a *attachment) {
 func (c *Conn) onPongLocked(a *attachment) {
 	if sent := a.pingedAt; sent != 0 {
 		a.pingedAt = 0
-		roundTrip := now() - sent
-		c.options.Path.measured(sent, roundTrip)
-		c.options.Owner.HeartbeatAnswered(roundTrip)
+		c.options.Owner.HeartbeatAnswered(now() - sent)
 	}
 }

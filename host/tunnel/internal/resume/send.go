@@ -208,7 +208,7 @@ func (c *Conn) nextFramesLocked(a *attachment) (pieces [][]byte, last bool) {
 	}
 	sending, before := a.synced && !c.unwanted, 0
 	if sending && a.sent < c.queue.end {
-		to := min(c.queue.end, a.sent+uint64(max(c.window.chunk(), blockSize)))
+		to := a.sent + uint64(c.window.frame(int(c.queue.end-a.sent), now()))
 		if c.queue.end-a.sent >= maxFrame {
 			c.wakeLocked()
 		}

@@ -1,10 +1,6 @@
 package resume
 
-import (
-	"sync"
-	"sync/atomic"
-	"time"
-)
+import "time"
 
 // TCP alone fills whatever queue a link has, and then everything else on that
 // link waits behind it. So a sender keeps under way only
@@ -23,44 +19,18 @@ const (
 	steadyGain = 1.5
 	// growingGain keeps ahead of TCP's slow start.
 	growingGain = 3
-	// lossyGain allows for bytes that have left the link, and wait at the receiver for one that was lost.
-	lossyGain = 8
+	// lossyGain allows for bytes that have left the link, but wait for a lost packet or a lost acknowledgement.
+	lossyGain = 16
 	slack     = 10 * time.Millisecond
 	// longQueue is a delay at which the window shrinks even if it was not full.
 	longQueue = 200 * time.Millisecond
 
 	// ratePeriod is how long a rate is remembered, unless four round trips take longer.
 	ratePeriod = 500 * time.Millisecond
-	// At the start of each epoch every busy sender sends two probes, one at a time.
-	// The first waits out the link's queue, so the second measures the empty link.
-	epochLength = 15 * time.Second
-	probeSize   = 256
+	// lossPeriod is how long a loss is remembered, and a rate while it is.
+	lossPeriod = 3 * time.Second
+	probeSize  = 256
 )
-
-// Path is what a session and its lanes know of the link that they share.
-type Path struct {
-	laneHeardAt atomic.Int64
-
-	mu                sync.Mutex
-	epoch             time.Duration
-	current, previous time.Duration // each epoch's shortest round trip; 0 if it has none
-}
-
-// measured takes the round trip of something sent at the given time, and returns that of the empty link.
-func (p *Path) measured(sent, roundTrip time.Duration) time.Duration {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if epoch := sent / epochLength; epoch > p.epoch {
-		p.epoch, p.previous, p.current = epoch, p.current, 0
-	}
-	if p.current == 0 || roundTrip < p.current {
-		p.current = max(roundTrip, 1)
-	}
-	if p.previous == 0 {
-		return p.current
-	}
-	return min(p.current, p.previous)
-}
 
 // window limits one Conn's unacknowledged bytes.
 type window struct {
@@ -71,13 +41,15 @@ type window struct {
 	questions []question // not yet answered, oldest first
 	asked     uint64     // the offset of the last
 
-	rates           [2]float64 // bytes a second: the best of this period and of the one before
-	period, lossyAt time.Duration
+	rates              [2]float64 // bytes a second: the best of this period and of the one before
+	period, lossyUntil time.Duration
+	peak               float64 // the best rate of this epoch
 
-	epoch   time.Duration
-	probes  int    // still to be written
-	probed  uint64 // the offset after the last one, or at the start of the epoch
-	drainTo uint64 // nothing more is written until this is acknowledged
+	epoch     int
+	measuring bool   // the next question follows a probe on the empty link
+	probes    int    // still to be written
+	probed    uint64 // the offset after the last one, or at the start of the epoch
+	drainTo   uint64 // nothing more is written until this is acknowledged
 }
 
 // A question is a frameAsk. Its answer tells how long the bytes then under way took.
@@ -87,10 +59,11 @@ type question struct {
 	at       time.Duration
 	rate     float64
 	busy     bool // the sender had more, so a low rate is the link's doing
+	probe    bool
 }
 
 func newWindow(role Role, path *Path) window {
-	w := window{path: path, size: initialWindow, most: sessionWindow, epoch: now() / epochLength}
+	w := window{path: path, size: initialWindow, most: sessionWindow}
 	if role == Lane {
 		w.most = laneWindow
 	}
@@ -107,8 +80,8 @@ func (w *window) chunk() int {
 
 func (w *window) full(acked, written uint64, reserve int, at time.Duration) bool {
 	underWay := int(written - min(acked, written))
-	if epoch := at / epochLength; epoch != w.epoch {
-		if w.epoch = epoch; underWay >= w.size/2 {
+	if epoch := w.path.epochOf(at); epoch != w.epoch {
+		if w.epoch, w.peak = epoch, 0; underWay >= w.size/2 {
 			w.probes, w.probed = 2, written
 		}
 		if at-w.period > epochLength {
@@ -117,11 +90,23 @@ func (w *window) full(acked, written uint64, reserve int, at time.Duration) bool
 	}
 	if w.probes > 0 && written > w.probed {
 		w.probes, w.probed, w.drainTo = w.probes-1, written, written
+		w.measuring = w.probes == 0
 	}
 	return underWay >= w.size+reserve || reserve == 0 && acked < w.drainTo
 }
 
-func (w *window) askDue(sent uint64) bool { return sent >= w.asked+uint64(min(w.size/4, maxUnasked)) }
+// frame says how many of the unsent bytes go into the next frame. Bulk that finds the link idle begins with a probe.
+func (w *window) frame(unsent int, at time.Duration) int {
+	if unsent > minWindow/2 && len(w.questions) == 0 && w.path.use(at) {
+		w.epoch, w.peak, w.probes, w.measuring = w.path.epochOf(at), 0, 0, true
+		return probeSize
+	}
+	return min(unsent, max(w.chunk(), blockSize))
+}
+
+func (w *window) askDue(sent uint64) bool {
+	return sent > w.asked && w.measuring || sent >= w.asked+uint64(min(w.size/4, maxUnasked))
+}
 
 // mustAsk reports whether a writer that waits would otherwise get no answer, or a late one.
 func (w *window) mustAsk(written uint64) bool {
@@ -130,8 +115,8 @@ func (w *window) mustAsk(written uint64) bool {
 
 func (w *window) asking(acked, sent uint64, at time.Duration) {
 	underWay := int(sent - acked)
-	w.questions = append(w.questions, question{sent, underWay, at, w.rate(), w.waited && underWay >= w.size/2})
-	w.asked, w.waited = sent, false
+	w.questions = append(w.questions, question{sent, underWay, at, w.rate(), w.waited && underWay >= w.size/2, w.measuring})
+	w.asked, w.waited, w.measuring = sent, false, false
 }
 
 // restart forgets the questions of an earlier Wire.
@@ -146,28 +131,38 @@ func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration)
 	for answered < len(w.questions) && w.questions[answered].offset <= count {
 		answered++
 	}
-	if answered == 0 {
-		return
+	for _, q := range w.questions[:answered] {
+		w.learn(q, wire, at)
 	}
-	q := w.questions[answered-1]
 	w.questions = w.questions[:copy(w.questions, w.questions[answered:])]
+}
+
+func (w *window) learn(q question, wire lossReporter, at time.Duration) {
 	took := max(at-q.at, 1)
-	empty, rate := w.path.measured(q.at, took), float64(q.underWay)/took.Seconds()
-	busy := q.busy || took > 4*empty+longQueue
-	if !busy && rate <= w.rate() {
+	empty, rate := w.path.answered(at, took, q.probe), float64(q.underWay)/took.Seconds()
+	if took > empty+slack && wire.Lossy() {
+		w.lossyUntil = at + lossPeriod
+	}
+	lossy, period := at < w.lossyUntil, max(ratePeriod, 4*empty)
+	queued := !lossy && took > 4*empty+longQueue
+	if q.probe || !q.busy && !queued && rate <= w.rate() {
 		return
 	}
-	period := max(ratePeriod, 4*empty)
-	if at-w.period > period {
+	if lossy {
+		period = max(period, lossPeriod)
+	}
+	if queued {
+		w.rates, w.period = [2]float64{}, at
+	} else if at-w.period > period {
 		w.rates, w.period = [2]float64{0, w.rates[0]}, at
 	}
 	w.rates[0] = max(w.rates[0], rate)
-	if took > empty+slack && wire.Lossy() {
-		w.lossyAt = at
+	if w.peak = max(w.peak, w.rate()); !lossy && w.rate() < w.peak/2 && w.path.doubt(at) {
+		w.peak = 0
 	}
 	gain := steadyGain
 	switch {
-	case w.lossyAt != 0 && at-w.lossyAt < 2*period:
+	case lossy:
 		gain = lossyGain
 	case w.rate() > 1.25*q.rate:
 		gain = growingGain
@@ -175,7 +170,7 @@ func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration)
 	size := minWindow + int(min(w.rate()*(gain*empty.Seconds()+slack.Seconds()), float64(w.most)))
 	if size > w.size {
 		w.size = max(w.size, min(size, 4*q.underWay, w.most))
-	} else if busy {
+	} else if q.busy || queued {
 		w.size = size
 	}
 }

@@ -34,8 +34,9 @@ func (m *model) run(span time.Duration) (used float64, longest time.Duration) {
 	for end := m.now + span; m.now < end; {
 		for _, s := range m.senders {
 			for !s.full(s.acked, s.sent, 0, m.now) {
-				s.sent += uint64(s.chunk())
-				m.freeAt = max(m.freeAt, m.now) + time.Duration(float64(s.chunk())/m.rate*float64(time.Second))
+				n := s.frame(s.chunk(), m.now)
+				s.sent += uint64(n)
+				m.freeAt = max(m.freeAt, m.now) + time.Duration(float64(n)/m.rate*float64(time.Second))
 				if longest = max(longest, m.freeAt-m.now); s.askDue(s.sent) {
 					m.ask(s)
 				}
@@ -66,7 +67,6 @@ func TestWindowKeepsALinkBusyAndItsQueueShortAsTheLinkChanges(t *testing.T) {
 	const kbit, mbit, ms = 1000 / 8, 1000_000 / 8, time.Millisecond
 	for _, senders := range []int{1, 4} {
 		m := &model{}
-		m.path.measured(0, 40*ms)
 		for _, link := range []struct {
 			rate                 float64
 			roundTrip, mostQueue time.Duration
@@ -88,6 +88,22 @@ func TestWindowKeepsALinkBusyAndItsQueueShortAsTheLinkChanges(t *testing.T) {
 			if t.Logf("%d senders, %+v: %.2f of the link, and a queue of up to %v", senders, link, used, longest); used < 0.8 || longest > link.mostQueue*time.Duration(senders) {
 				t.Fail()
 			}
+		}
+	}
+}
+
+func TestWindowSoonFollowsARoundTripThatHasGrown(t *testing.T) {
+	for name, idle := range map[string]time.Duration{"during a download": 0, "between two": time.Second} {
+		m := &model{rate: 10e6, roundTrip: time.Millisecond}
+		m.addSender()
+		m.run(2 * time.Second)
+		if m.roundTrip = 50 * time.Millisecond; idle > 0 {
+			m.senders, m.answers, m.now = nil, nil, m.now+idle
+			m.addSender()
+		}
+		m.run(2*time.Second - 2*idle + 300*time.Millisecond)
+		if used, _ := m.run(time.Second); used < 0.8 {
+			t.Errorf("%s: %.2f of the link is used", name, used)
 		}
 	}
 }
