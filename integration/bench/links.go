@@ -168,7 +168,7 @@ func (s *site) calls(t lab.T, n int, pace, span time.Duration) float64 {
 		<-tick
 	}
 	all.Wait()
-	t.Logf("%s's calls in seconds, 0 if failed: %.1f", names[s.number%contenders], took)
+	t.Logf("%s's calls, in seconds, 0 if failed: %.1f", names[s.number%contenders], took)
 	return float64(done.Load())
 }
 
