@@ -11,7 +11,7 @@ import (
 const configFlag = "config"
 
 // ignoredByAgents are the server's keys that agents have always taken as flags, with a warning. Scripts may rely on that.
-var ignoredByAgents = []string{"advertise-port", "disable-cloud-controller", "service-node-port-range", "write-kubeconfig-group"}
+var ignoredByAgents = []string{"advertise-port", "disable-cloud-controller", "flannel-external-ip", "service-node-port-range", "write-kubeconfig-group"}
 
 // AddFlags defines --config and a flag for each key of the role. A client gets
 // only --config and --data-dir; AddKeyFlag gives it more.
