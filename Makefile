@@ -106,9 +106,14 @@ test-integration: $(KUBE) ## Run the end-to-end tests; AREA=routing runs one pac
 	@[ "$$(id -u)" = 0 ] || echo "SKIPPED: every test of real pods, since they need root. TESTFLAGS=-v names them."
 	@command -v micromamba >/dev/null || echo "SKIPPED: the tests that fetch an S3 server, Prometheus or clang, since micromamba is not on PATH."
 
-test-race: $(KUBE) ## Run the end-to-end tests of joining, or those of AREA, on a postern built with the race detector
+# A server takes several times as long to start under the race detector, so CI runs only tests with one server.
+RACE_TESTS := TestJoining TestCertificatesRenewUnderAnOpenStream
+race-suite = $(if $(AREA),./integration/$(AREA),-run '^($(subst $() ,|,$(RACE_TESTS)))$$' ./integration/trust)
+
+test-race: $(KUBE) ## Run the end-to-end tests of joining and renewal, or those of AREA, on a postern built with the race detector
+	@for name in $(RACE_TESTS); do grep -qs "^func $$name(" integration/trust/*_test.go || { echo "RACE_TESTS: there is no $$name"; exit 1; }; done
 	CGO_ENABLED=1 go build -race -ldflags=-w -o $(LAB_CACHE)/postern-race ./cmd/postern
-	LAB_POSTERN=$(abspath $(LAB_CACHE))/postern-race $(GO_TEST) -count=1 -timeout 20m $(TESTFLAGS) ./integration/$(or $(AREA),trust)
+	LAB_POSTERN=$(abspath $(LAB_CACHE))/postern-race $(GO_TEST) -count=1 -timeout 40m $(race-suite) $(TESTFLAGS)
 
 .PHONY: soak
 
