@@ -27,7 +27,7 @@ func TestNoPassingFaultAdvisesAReset(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer e.close(t.Context()) //nolint:errcheck // it only tidies up
+	defer e.close(t.Context())
 	if err := e.awaitReady(t.Context(), func() error { return nil }); err != nil {
 		t.Fatal(err)
 	}

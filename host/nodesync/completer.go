@@ -92,7 +92,7 @@ func (c Completer) complete(ctx context.Context, nodes typedcorev1.NodeInterface
 		}
 		return err
 	}
-	ours := !d.TunnelOnly && !(c.ExternalCloud && d.ExternalCloud)
+	ours := !d.TunnelOnly && (!c.ExternalCloud || !d.ExternalCloud)
 	// Addresses go first: once the taint is off, pods come and need them.
 	want := addresses(d)
 	if i := slices.IndexFunc(node.Status.Addresses, isAlias); i >= 0 {

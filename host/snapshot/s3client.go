@@ -103,7 +103,7 @@ func parseCAs(value string) (*x509.CertPool, error) {
 		}
 		text, err := textfile.Read(item, maxCASize)
 		if err != nil {
-			return nil, fmt.Errorf("%.80q is neither the base64 of a PEM certificate nor a file that can be read: %.200s", item, err)
+			return nil, fmt.Errorf("%.80q is neither the base64 of a PEM certificate nor a file that can be read: %.200s", item, err.Error())
 		}
 		if !pool.AppendCertsFromPEM(text) {
 			return nil, fmt.Errorf("%s holds no PEM certificate", item)
