@@ -11,6 +11,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/internal/retry"
+	"github.com/postern-project/postern/host/internal/webproxy"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/token"
 )
@@ -33,6 +34,9 @@ type Offer struct {
 
 // fetch waits for the server at cfg.Server, since servers are often started all at once.
 func fetch(ctx context.Context, cfg *config.Config, secret token.Token, log *slog.Logger) (*Identity, error) {
+	if address, err := join.Address(cfg.Server); err == nil {
+		webproxy.Exempt(address)
+	}
 	policy := retry.Policy{Pause: time.Second, Final: join.Final, Log: log.With("server", cfg.Server), Warning: "Waiting for the server to join"}
 	offer, err := retry.Until(ctx, policy, func() (Offer, error) { return askOffer(ctx, cfg.Server, secret) })
 	if err != nil {

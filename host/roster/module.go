@@ -11,6 +11,7 @@ import (
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
+	"github.com/postern-project/postern/host/internal/webproxy"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/tunnel"
@@ -35,7 +36,11 @@ var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) {
 
 func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server, index *routes.Index) {
 	again := serverlist.Announce(source{r}, live, agents)
-	r.servers.OnChange(func(string) {
+	r.servers.OnChange(func(name string) {
+		for _, way := range r.servers.Cached(name).Value.Ways() {
+			webproxy.Exempt(way.Supervisor.String())
+			webproxy.Exempt(way.API.String())
+		}
 		again()
 		var servers []routes.Server
 		for _, s := range r.Live() {

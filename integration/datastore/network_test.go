@@ -78,7 +78,6 @@ func TestEtcdBypassesTheProxyAndS3UsesIt(t *testing.T) {
 	storage.Serve(t, storage.Address(9000), mockS3(&direct))
 	for _, h := range []*lab.Host{a, b} {
 		h.Env = append(h.Env, "HTTPS_PROXY=http://"+l.Hub.Address(3128), "HTTP_PROXY=http://"+l.Hub.Address(3128), "HOME="+h.Dir)
-		h.Env = append(h.Env, "NO_PROXY="+a.Address(6443)+","+b.Address(6443)) // which leaves etcd's ports
 	}
 	mockMetadata(t, a)
 	a.Postern(t, "config", "check", "--etcd-arg=max-learners=0").Fails(t, "etcd-arg max-learners")

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"sync"
 
 	"golang.org/x/net/http/httpproxy"
 
@@ -25,8 +26,17 @@ const maxHeaderBytes = 64 << 10
 
 var proxyPorts = map[string]string{"http": "80", "https": "443"}
 
+// exempt is a set of host:port. Like the variables that it amends, it belongs to the process.
+var exempt sync.Map
+
+// Exempt keeps connections to hostport from the proxy. A server calls it for the other servers.
+func Exempt(hostport string) { exempt.Store(hostport, nil) }
+
 // For returns nil for a direct connection. No error quotes the variable: it may hold a password.
 func For(hostport string) (*url.URL, error) {
+	if _, inside := exempt.Load(hostport); inside {
+		return nil, nil
+	}
 	proxy, err := httpproxy.FromEnvironment().ProxyFunc()(&url.URL{Scheme: "https", Host: hostport})
 	if err != nil || proxy != nil && proxyPorts[proxy.Scheme] == "" {
 		return nil, errors.New("HTTPS_PROXY names no HTTP proxy: write it as http://HOST:PORT or https://HOST:PORT")
