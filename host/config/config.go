@@ -171,13 +171,13 @@ type Snapshots struct {
 	EtcdSnapshotCompress     bool          `key:"etcd-snapshot-compress" help:"Store snapshots as zip files"`
 	EtcdS3                   bool          `key:"etcd-s3" help:"Copy snapshots to S3"`
 	EtcdS3Endpoint           string        `key:"etcd-s3-endpoint" kind:"word" default:"s3.amazonaws.com" help:"HOST or HOST:PORT of the S3 service"`
-	EtcdS3Region             string        `key:"etcd-s3-region" kind:"word" default:"us-east-1" help:"Region of the bucket"`
+	EtcdS3Region             string        `key:"etcd-s3-region" kind:"word" help:"Region of the bucket; if unset, the service is asked"`
 	EtcdS3Timeout            time.Duration `key:"etcd-s3-timeout" default:"5m" help:"Time allowed for each S3 operation"`
 	EtcdS3Retention          int           `key:"etcd-s3-retention" default:"5" help:"Scheduled snapshots that each server keeps in S3; 0 keeps all"`
 	EtcdS3Bucket             string        `key:"etcd-s3-bucket" kind:"word" help:"Name of the bucket"`
 	EtcdS3Folder             string        `key:"etcd-s3-folder" help:"Folder in the bucket"`
-	EtcdS3EndpointCA         string        `key:"etcd-s3-endpoint-ca" help:"File of the CA certificate that signed the S3 service's"`
-	EtcdS3Proxy              string        `key:"etcd-s3-proxy" kind:"proxy" secret:"true" help:"URL of an HTTP proxy for S3"`
+	EtcdS3EndpointCA         string        `key:"etcd-s3-endpoint-ca" help:"CA certificates that signed the S3 service's: files of PEM or the base64 of PEM, separated by spaces"`
+	EtcdS3Proxy              string        `key:"etcd-s3-proxy" kind:"proxy" secret:"true" help:"URL of a proxy for S3, or none to ignore HTTPS_PROXY"`
 	EtcdS3BucketLookupType   string        `key:"etcd-s3-bucket-lookup-type" default:"auto" oneof:"auto,dns,path" help:"How the bucket is named in URLs"`
 	EtcdS3AccessKey          string        `key:"etcd-s3-access-key" secret:"true" shown:"$AWS_ACCESS_KEY_ID" help:"S3 access key"`
 	EtcdS3SecretKey          string        `key:"etcd-s3-secret-key" secret:"true" shown:"$AWS_SECRET_ACCESS_KEY" help:"S3 secret key"`

@@ -29,9 +29,6 @@ func SettingsOf(cfg *config.Config) Settings {
 			s.Given[key] = cfg.FromFlag(key)
 		}
 	}
-	if !cfg.IsSet("etcd-s3-region") {
-		s.EtcdS3Region = ""
-	}
 	if s.EtcdS3AccessKey == "" && s.EtcdS3SecretKey == "" {
 		s.EtcdS3AccessKey, s.EtcdS3SecretKey = os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY")
 		s.EtcdS3SessionToken = cmp.Or(s.EtcdS3SessionToken, os.Getenv("AWS_SESSION_TOKEN"))
