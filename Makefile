@@ -89,8 +89,9 @@ plugins: ## Compile the example policies into plugins/*.wasm; the one in C needs
 	@if command -v $(CLANG) >/dev/null; then $(MAKE) --no-print-directory -C plugins/port-guard CLANG=$(CLANG) OUT=../port-guard.wasm; \
 		else echo "Left out port-guard, which is in C: install clang and lld to build it."; fi
 
-bench-policy: plugins ## Measure the policy chain, and rewrite that table
+bench-policy: plugins $(KUBE) ## Measure the policy chain, and dials beside a slow module, and rewrite those tables
 	go run ./integration/policy/bench -write
+	go test -run '^$$' -bench SlowModule -benchtime 1x -v ./integration/policy -write
 
 # lint runs go vet, which go test would repeat for every dependency and every set of flags.
 GO_TEST := go test -vet=off

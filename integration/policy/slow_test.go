@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -28,6 +29,8 @@ func BenchmarkSlowModule(b *testing.B) {
 	for i := range otherDials {
 		go traffic.Serve(c.edge.Listen(b, c.route(firstNewPort+i).Target))
 	}
+	// A new destination that is asked in the midst of 200 new slow ones cannot be told from them.
+	var newFailed atomic.Int32
 	median := func(port func(i int) int) time.Duration {
 		took := make([]time.Duration, otherDials)
 		var dials sync.WaitGroup
@@ -35,8 +38,10 @@ func BenchmarkSlowModule(b *testing.B) {
 			<-pace
 			dials.Go(func() {
 				start := time.Now()
-				if err := c.route(port(i)).Try(); err != nil {
+				if err := c.route(port(i)).Try(); err != nil && port(i) == openPort {
 					b.Error(err)
+				} else if err != nil {
+					newFailed.Add(1)
 				}
 				took[i] = time.Since(start)
 			})
@@ -46,7 +51,7 @@ func BenchmarkSlowModule(b *testing.B) {
 	}
 	seenBefore, notSeen := func(int) int { return openPort }, func(i int) int { return firstNewPort + i }
 
-	rows := [][]string{{"Mode", "The slow dials go to", "Added to a known destination", "Added to a new one"}}
+	rows := [][]string{{"Mode", "The slow dials go to", "Added to a known destination", "Added to a new one", "New ones refused, of 25"}}
 	for _, mode := range []string{"monitor", "enforce"} {
 		for _, ports := range []int{1, slowDials} {
 			// Another timeout loads the module anew, so that it remembers nothing.
@@ -70,7 +75,7 @@ func BenchmarkSlowModule(b *testing.B) {
 					b.Errorf("%v: other dials lost %s, and the target is %s", row[:2], lost, target)
 				}
 			}
-			rows = append(rows, row)
+			rows = append(rows, append(row, fmt.Sprint(newFailed.Swap(0))))
 		}
 	}
 	b.Log("\n" + figures.Markdown(rows))
