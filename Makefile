@@ -137,14 +137,18 @@ conformance: $(KUBE) ## Run Kubernetes' own specs in the lab, as root; SUITE=tun
 	go build -ldflags '-s -w' -o $(CONFORMANCE)/run ./integration/conformance
 	$(CONFORMANCE)/run -programs=$(CONFORMANCE) -suite='$(SUITE)' -focus='$(FOCUS)'
 
-.PHONY: bench bench-tunnel bench-index
+.PHONY: bench bench-sites bench-tunnel bench-index
 .NOTPARALLEL: bench
 
-bench: bench-tunnel bench-index bench-policy ## Run every benchmark; docs/performance.md says how to read them
+bench: bench-tunnel bench-index bench-policy bench-sites ## Run every benchmark; docs/performance.md says how to read them
 
 bench-tunnel: build $(KUBE) ## Measure the tunnel beside its peers and with 5,000 agents, and rewrite those tables; BENCHFLAGS=-h lists options
 	go build -o $(LAB_CACHE)/bench ./integration/bench
 	LAB_POSTERN=bin/postern $(LAB_CACHE)/bench -write $(BENCHFLAGS)
+
+bench-sites: build $(KUBE) ## As root, measure the pod network beside stock wireguard-go and with 1,000 peers, and rewrite those tables
+	go build -o $(LAB_CACHE)/bench-sites ./integration/sites/bench
+	LAB_POSTERN=bin/postern $(LAB_CACHE)/bench-sites -write
 
 bench-index: ## Measure the route index with 150,000 pods, and rewrite that table
 	go run ./integration/routing/bench -write
