@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/postern-project/postern/host/agent/internal/apicache"
+	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/failover"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/kubeconfig"
@@ -36,11 +38,15 @@ func (n *Node) access(purpose join.Purpose, address net.Addr) kubeconfig.Access 
 	return kubeconfig.Access{Address: address.String(), CAFile: n.dir.serverCA(), CertFile: n.dir.cert(purpose), KeyFile: n.dir.key(purpose)}
 }
 
-func (n *Node) writeKubeconfigs(address net.Addr) error {
-	if err := n.access(join.ForKubeletClient, address).Write(n.Files().KubeletKubeconfig); err != nil {
+func (n *Node) writeKubeconfigs(cfg *config.Config, address net.Addr) error {
+	access, err := n.programAccess(cfg, address)
+	if err != nil {
 		return err
 	}
-	return n.access(join.ForKubeProxy, address).Write(n.Files().KubeProxyKubeconfig)
+	if err := access[apicache.Kubelet].Write(n.Files().KubeletKubeconfig); err != nil {
+		return err
+	}
+	return access[apicache.KubeProxy].Write(n.Files().KubeProxyKubeconfig)
 }
 
 func (n *Node) balancer() *failover.Balancer {

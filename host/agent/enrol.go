@@ -26,7 +26,7 @@ func (n *Node) Start(ctx context.Context) error {
 	if id := n.identity.Load(); id != nil && time.Now().Before(id.certificate.Leaf.NotAfter) {
 		brief, cancel := context.WithTimeout(ctx, rejoinWait)
 		defer cancel()
-		if err = n.enrol(brief); err != nil && !join.Final(err) {
+		if err = n.enrol(brief); err != nil && (!join.Final(err) || n.offline != nil && errors.Is(err, join.ErrUntrusted)) {
 			n.log.Warn("No server answers; starting with the certificates on disk", "error", err)
 			n.mustRejoin.Store(true)
 			err = nil
@@ -89,6 +89,7 @@ func (n *Node) enrol(ctx context.Context) error {
 	}
 	n.identity.Store(id)
 	n.mustRejoin.Store(false)
+	n.noteAdmitted()
 	n.log.Info("Node has new certificates", "node", n.request.Node.Name, "expires", id.certificate.Leaf.NotAfter)
 	for _, f := range n.renewed {
 		f()
@@ -98,8 +99,10 @@ func (n *Node) enrol(ctx context.Context) error {
 
 // enrolAt prefers the node's certificate, so that a token which has since expired does no harm.
 func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
+	var untrusted bool
 	if n.identity.Load() != nil && !n.options.Server {
 		id, err := n.ask(ctx, n.client(address))
+		n.noteRefusal(err)
 		var refusal *join.Refusal
 		unknown := errors.As(err, &refusal) && refusal.Status == http.StatusUnauthorized
 		// Only the configured server may lead the node into another cluster.
@@ -110,8 +113,13 @@ func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
 		if n.options.Token.Password == "" {
 			return nil, fmt.Errorf("%w; set token or token-file", err)
 		}
+		untrusted = moved
 	}
 	client, err := join.Learn(ctx, "https://"+address, n.options.Token)
+	if err != nil && untrusted {
+		// It may be a router that answers for every address while its uplink is down.
+		return nil, fmt.Errorf("%w (%w)", err, join.ErrUntrusted)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certificates"
+	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
@@ -17,13 +18,14 @@ import (
 var Module = fx.Module("agent",
 	fx.Provide(
 		NewNode, NewLink,
+		autonomyChecks,
 		func(n *Node) certificates.Out { return certificates.Out{Rotator: n.Rotate} },
 		func(l *Link) health.Out { return health.Out{Check: health.Check{Name: "tunnel", Report: l.report}} },
 	),
 	fx.Invoke(run),
 )
 
-func run(lc fx.Lifecycle, n *Node, link *Link) {
+func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link) {
 	var local net.Listener
 	joining := startup.Add(lc, startup.Step{Name: "join", Needs: startup.ControllersSynced, Gives: startup.NodeJoined})
 	joining.Append(fx.StartHook(func(ctx context.Context) (err error) {
@@ -33,7 +35,7 @@ func run(lc fx.Lifecycle, n *Node, link *Link) {
 		if local, err = listenLocally(); err != nil {
 			return err
 		}
-		if err := n.writeKubeconfigs(local.Addr()); err != nil {
+		if err := n.writeKubeconfigs(cfg, local.Addr()); err != nil {
 			return err
 		}
 		link.localAPI = local.Addr().(*net.TCPAddr).AddrPort()
@@ -43,6 +45,9 @@ func run(lc fx.Lifecycle, n *Node, link *Link) {
 	}))
 	joining.Append(background.Hook(n.Maintain))
 	joining.Append(background.Hook(func(ctx context.Context) { n.balancer().Serve(ctx, local) }))
+	if n.offline != nil {
+		joining.Append(fx.StopHook(n.offline.Stop))
+	}
 	lc = startup.Add(lc, startup.Step{Name: "tunnels", Needs: startup.NodeJoined, Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
 		client, err := n.access(join.ForKubeletClient, local.Addr()).Client()

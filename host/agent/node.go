@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/postern-project/postern/host/agent/internal/autonomy"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/internal/wgkey"
 	"github.com/postern-project/postern/host/join"
@@ -35,10 +36,12 @@ type Node struct {
 	dir     identityDir
 	request join.Request
 	log     *slog.Logger
+	offline *autonomy.Proxy // nil without node-autonomy
 
 	identity atomic.Pointer[identity] // nil until the first join
 	started  chan struct{}
 	failures failures
+	poller   atomic.Pointer[poller] // nil before the first Get
 	// Each holds at most one pending wake-up for Maintain.
 	rejected, serversChanged chan struct{}
 
@@ -54,6 +57,9 @@ func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description,
 		options: options, dir: identityDir(dir.Agent()), log: log,
 		request: join.Request{Node: description, Server: options.Server},
 		started: make(chan struct{}), rejected: make(chan struct{}, 1), serversChanged: make(chan struct{}, 1),
+	}
+	if description.Autonomous {
+		n.offline = autonomy.New(description.Name, n.dir.autonomy(), log)
 	}
 	id, err := n.dir.load()
 	switch {
@@ -106,7 +112,7 @@ func (n *Node) OnRenew(f func()) {
 // Get asks any server's supervisor as this node. An answer other than 2xx is a *join.Refusal.
 func (n *Node) Get(ctx context.Context, path string) (*http.Response, error) {
 	return fromAnyServer(ctx, n, func(address string) (*http.Response, error) {
-		return n.client(address).Do(ctx, http.MethodGet, path, nil)
+		return n.pollingClient(address).Do(ctx, http.MethodGet, path, nil)
 	})
 }
 

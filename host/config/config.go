@@ -69,6 +69,7 @@ type Node struct {
 	KubeletArg               []string    `key:"kubelet-arg" kind:"arg" help:"Extra kubelet flags, as name=value"`
 	KubeProxyArg             []string    `key:"kube-proxy-arg" kind:"arg" help:"Extra kube-proxy flags, as name=value"`
 	DisableKubeProxy         bool        `key:"disable-kube-proxy" help:"Do not run kube-proxy"`
+	NodeAutonomy             bool        `key:"node-autonomy" help:"Keep this agent's pods while it is cut off, and start them again after a reboot without a link"`
 
 	ProtectKernelDefaults         bool   `key:"protect-kernel-defaults" help:"Refuse to start if the kernel settings are not those that the kubelet needs, and let it change none"`
 	Snapshotter                   string `key:"snapshotter" kind:"word" shown:"overlayfs where it works, else native" help:"How containerd stores images: overlayfs or native"`

@@ -24,6 +24,9 @@ func (c *Config) validate() []error {
 		}
 	}
 	c.validateAttachment(refuse)
+	if c.NodeAutonomy && !c.Attached() && (c.Role != RoleAgent || c.DisableKubelet) {
+		c.warnf("%s is ignored: it is for an agent that runs its kubelet", c.given["node-autonomy"].At.about("node-autonomy"))
+	}
 	c.validateArgs(refuse)
 	if c.Role == RoleAgent {
 		if c.Server == "" && !c.source.elsewhere {

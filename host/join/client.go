@@ -80,6 +80,12 @@ func NewClient(address string, ca []byte, certificate *tls.Certificate) *Client 
 	return &Client{Address: address, CA: ca, http: &http.Client{Transport: transport}}
 }
 
+// NewPollingClient is NewClient for one request after another. It keeps its
+// connection between them, since a handshake is ten times the size of a poll.
+func NewPollingClient(address string, ca []byte, certificate *tls.Certificate) *Client {
+	return &Client{Address: address, CA: ca, http: &http.Client{Transport: supervisor.Transport(TLSConfig(ca, certificate))}}
+}
+
 // Learn fetches the server's certificate authority and returns a Client that proves
 // itself with the token. A full token pins the authority. With a short one the server
 // must show that it knows the password, which is not sent before then.

@@ -26,6 +26,7 @@ func Describe(cfg *config.Config) (Description, error) {
 		InternalDNS: canonicalNames(cfg.NodeInternalDNS),
 		ExternalDNS: canonicalNames(cfg.NodeExternalDNS),
 		TunnelOnly:  cfg.DisableKubelet,
+		Autonomous:  cfg.NodeAutonomy && cfg.Role == config.RoleAgent && !cfg.DisableKubelet && !cfg.Attached(),
 	}
 	d.ExternalCloud = cmdline.Parse(cfg.KubeletArg).Value("cloud-provider") == "external"
 	if cfg.FlannelIface != "" && !cfg.Attached() {

@@ -34,6 +34,8 @@ type Description struct {
 	Annotations map[string]string `json:"annotations,omitempty"`
 	// TunnelOnly means that someone else runs the kubelet and owns the Node.
 	TunnelOnly bool `json:"tunnelOnly,omitempty"`
+	// Autonomous means that the node runs its pods without a link, so they are not to be evicted.
+	Autonomous bool `json:"autonomous,omitempty"`
 	// PodTrafficIPs are those of flannel-iface, if InternalIPs are on another interface.
 	PodTrafficIPs []netip.Addr `json:"podTrafficIPs,omitempty"`
 	// ExternalCloud means that the operator has told the kubelet to wait for a cloud controller.
@@ -103,7 +105,7 @@ func (d Description) Names() []string {
 
 // Equal reports whether both descriptions say the same.
 func (d Description) Equal(o Description) bool {
-	return d.Name == o.Name && d.TunnelOnly == o.TunnelOnly &&
+	return d.Name == o.Name && d.TunnelOnly == o.TunnelOnly && d.Autonomous == o.Autonomous &&
 		d.ExternalCloud == o.ExternalCloud && slices.Equal(d.PodTrafficIPs, o.PodTrafficIPs) &&
 		slices.Equal(d.InternalIPs, o.InternalIPs) && slices.Equal(d.ExternalIPs, o.ExternalIPs) &&
 		slices.Equal(d.InternalDNS, o.InternalDNS) && slices.Equal(d.ExternalDNS, o.ExternalDNS) &&

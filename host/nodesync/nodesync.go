@@ -14,6 +14,7 @@ import (
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/nodesync/internal/tolerate"
 	"github.com/postern-project/postern/host/peers"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
@@ -26,7 +27,7 @@ type Joined interface {
 	OnChange(func(name string))
 }
 
-// Module provides four controllers and the route that agents follow their peers on.
+// Module provides its controllers and the route that agents follow their peers on.
 var Module = fx.Module("nodesync",
 	fx.Provide(
 		func(cfg *config.Config) *peers.Table {
@@ -35,6 +36,9 @@ var Module = fx.Module("nodesync",
 			return table
 		},
 		peersRoute,
+		func(joined *join.Registry, log *slog.Logger) controllers.Out {
+			return controllers.Out{Controller: tolerate.Controller{Joined: joined, Log: log}}
+		},
 		provideAliasWriter,
 		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, ExternalCloud: cfg.DisableCloudController, Log: log}}

@@ -16,6 +16,9 @@ const (
 	// redialAfter starts a fresh attempt beside an unanswered one. The kernel
 	// waits ever longer between its own, and would be late to see a link return.
 	redialAfter = 2 * time.Second
+	// keepAliveAfter is longer than the 30 s after which API clients send a ping of
+	// their own, so that an idle node does not pay for both. Go's default is 15 s.
+	keepAliveAfter = 40 * time.Second
 )
 
 // Dial opens a TLS connection to a server's supervisor. An empty ServerName is taken from hostport.
@@ -70,7 +73,7 @@ func DialTCP(ctx context.Context, hostport string) (net.Conn, error) {
 		if proxy != nil {
 			return webproxy.Dial(ctx, proxy, hostport)
 		}
-		return new(net.Dialer).DialContext(ctx, "tcp", hostport)
+		return (&net.Dialer{KeepAlive: keepAliveAfter}).DialContext(ctx, "tcp", hostport)
 	})
 }
 

@@ -139,7 +139,7 @@ func New(options Options, routes []Route, log *slog.Logger) *Server {
 
 // Start listens and serves in the background.
 func (s *Server) Start() error {
-	listener, err := net.Listen("tcp", s.options.Address)
+	listener, err := (&net.ListenConfig{KeepAlive: keepAliveAfter}).Listen(s.stopped, "tcp", s.options.Address)
 	if err != nil {
 		return s.explainListen(err)
 	}
