@@ -137,10 +137,10 @@ conformance: $(KUBE) ## Run Kubernetes' own specs in the lab, as root; SUITE=tun
 	go build -ldflags '-s -w' -o $(CONFORMANCE)/run ./integration/conformance
 	$(CONFORMANCE)/run -programs=$(CONFORMANCE) -suite='$(SUITE)' -focus='$(FOCUS)'
 
-.PHONY: bench bench-sites bench-tunnel bench-index
+.PHONY: bench bench-sites bench-tunnel bench-index bench-idle
 .NOTPARALLEL: bench
 
-bench: bench-tunnel bench-index bench-policy bench-sites ## Run every benchmark; docs/performance.md says how to read them
+bench: bench-tunnel bench-index bench-policy bench-sites bench-idle ## Run every benchmark; docs/performance.md says how to read them
 
 bench-tunnel: build $(KUBE) ## Measure the tunnel beside its peers and with 5,000 agents, and rewrite those tables; BENCHFLAGS=-h lists options
 	go build -o $(LAB_CACHE)/bench ./integration/bench
@@ -149,6 +149,10 @@ bench-tunnel: build $(KUBE) ## Measure the tunnel beside its peers and with 5,00
 bench-sites: build $(KUBE) ## As root, measure the pod network beside stock wireguard-go and with 1,000 peers, and rewrite those tables
 	go build -o $(LAB_CACHE)/bench-sites ./integration/sites/bench
 	LAB_POSTERN=bin/postern $(LAB_CACHE)/bench-sites -write
+
+bench-idle: build $(KUBE) ## Count an idle node's bytes beside the last release's, as root, and rewrite that table
+	go build -o $(LAB_CACHE)/bench-idle ./integration/nodes/bench
+	LAB_POSTERN=bin/postern $(LAB_CACHE)/bench-idle -write $(BENCHFLAGS)
 
 bench-index: ## Measure the route index with 150,000 pods, and rewrite that table
 	go run ./integration/routing/bench -write
