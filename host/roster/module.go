@@ -30,8 +30,11 @@ var Module = fx.Module("roster",
 )
 
 // Enlist lists this server. It waits until the API server is ready, so that no client is sent here sooner.
-var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster) {
-	startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.APIServerReady}).Append(background.Hook(r.Run))
+var Enlist = fx.Module("enlist", fx.Invoke(func(lc fx.Lifecycle, r *Roster, agents *tunnel.Server) {
+	lc = startup.Add(lc, startup.Step{Name: "list this server", Needs: startup.APIServerReady})
+	// Agents dial a server only once it is listed, so the time in which dials wait for them begins again.
+	lc.Append(fx.StartHook(agents.Start))
+	lc.Append(background.Hook(r.Run))
 }))
 
 func announce(lc fx.Lifecycle, r *Roster, live *config.Live, agents *tunnel.Server, index *routes.Index) {
