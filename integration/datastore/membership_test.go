@@ -198,7 +198,7 @@ func TestAnEvictedLearnerJoinsAnew(t *testing.T) {
 	killJoiner(t, h, a, func(string) bool { return datastore.HasData(dirOf(h).Etcd()) })
 	a.WaitLog(t, "Evicted a stuck etcd learner")
 	b := h.JoinServer(t, a, bare...)
-	b.WaitLog(t, "trying anew")
+	b.WaitLog(t, "evicted from etcd", "joining again")
 	wantMaps(t, b, "before")
 	waitVoters(t, a, "a", "b")
 }
