@@ -1,6 +1,7 @@
 package main
 
 import (
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -40,7 +41,8 @@ func TestEveryCommandHasExamplesThatParse(t *testing.T) {
 			if err == nil {
 				err = found.ValidateArgs(found.Flags().Args())
 			}
-			if err != nil || found.HasSubCommands() {
+			// A command may have subcommands and a job of its own, as connections has.
+			if err != nil || reflect.ValueOf(found.RunE).Pointer() == reflect.ValueOf(chooseSubcommand).Pointer() {
 				t.Errorf("the example %q does not run a command: %v", example[0], err)
 			}
 		}
