@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -113,7 +114,7 @@ func TestEveryBadValueIsReportedAtOnce(t *testing.T) {
 
 func TestEachKindHasACheck(t *testing.T) {
 	for _, k := range keys {
-		if _, known := checks[k.kind]; !known && k.kind != "" && k.kind != "port" {
+		if _, known := checks[k.kind]; !known && !slices.Contains([]string{"", "port", "duration-or-0"}, k.kind) {
 			t.Errorf("%s has the unknown kind %q", k.name, k.kind)
 		}
 		if _, both := lacking[k.name]; both {

@@ -154,7 +154,7 @@ func TestAShopRebootsOfflineAndCatchesUp(t *testing.T) {
 	}
 	lab.Eventually(t, "the deleted pod and its Secret to go", func() error {
 		if _, err := shop.Get(advert); err == nil || cacheHolds(t, cache, "coupon") {
-			return fmt.Errorf("a request gives the error %v", err)
+			return fmt.Errorf("one is left; the pod answers: %t", err == nil)
 		}
 		return nil
 	})
