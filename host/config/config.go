@@ -71,6 +71,9 @@ type Node struct {
 	DisableKubeProxy         bool        `key:"disable-kube-proxy" help:"Do not run kube-proxy"`
 	NodeAutonomy             bool        `key:"node-autonomy" help:"Keep this agent's pods while it is cut off, and start them again after a reboot without a link"`
 
+	PrivateRegistry                string `key:"private-registry" kind:"path" default:"/etc/postern/registries.yaml" help:"File of registry mirrors and logins, in k3s's format; it may be absent"`
+	DisableDefaultRegistryEndpoint bool   `key:"disable-default-registry-endpoint" help:"Never fall back to a registry itself if private-registry lists mirrors for it"`
+
 	ProtectKernelDefaults         bool   `key:"protect-kernel-defaults" help:"Refuse to start if the kernel settings are not those that the kubelet needs, and let it change none"`
 	Snapshotter                   string `key:"snapshotter" kind:"word" shown:"overlayfs where it works, else native" help:"How containerd stores images: overlayfs or native"`
 	DefaultRuntime                string `key:"default-runtime" kind:"dns" default:"runc" help:"Runtime of pods that name no RuntimeClass: runc, crun, nvidia, or the NAME of a containerd-shim-NAME-v1 or -v2 on PATH"`
@@ -82,34 +85,39 @@ type Node struct {
 
 // ControlPlane holds the keys of a server. A zero address means unset.
 type ControlPlane struct {
-	BindAddress              netip.Addr     `key:"bind-address" role:"both" shown:"every address" help:"Address that the API, supervisor and kubelet ports listen on"`
-	HTTPSListenPort          int            `key:"https-listen-port" default:"6443" kind:"port" help:"Port of the Kubernetes API"`
-	SupervisorPort           int            `key:"supervisor-port" kind:"port" shown:"https-listen-port; 9345 when attached" help:"Port where nodes join and tunnel; a port of its own lets the API server see clients' real addresses"`
-	AdvertiseAddress         netip.Addr     `key:"advertise-address" shown:"the node's address" help:"Address at which nodes and pods reach this server"`
-	AdvertisePort            int            `key:"advertise-port" kind:"port" shown:"https-listen-port" help:"Port at which nodes and pods reach the API, if a NAT or a balancer changes it"`
-	TLSSAN                   []string       `key:"tls-san" kind:"san" split:"true" help:"Further names and addresses in the server's certificates"`
-	AgentToken               string         `key:"agent-token" secret:"true" shown:"made at first start" help:"Secret that joins agents but not servers"`
-	AgentTokenFile           string         `key:"agent-token-file" kind:"path" help:"File that holds the agent token"`
-	ClusterCIDR              []netip.Prefix `key:"cluster-cidr" default:"10.42.0.0/16" help:"Networks of pods, at most one of each family; fd00:42::/56 by default where the first node address or service-cidr is IPv6"`
-	ServiceCIDR              []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family; fd00:43::/112 by default where the pods' is IPv6"`
-	ServiceNodePortRange     string         `key:"service-node-port-range" kind:"ports" default:"30000-32767" help:"Ports that NodePort Services may take"`
-	ClusterDNS               []netip.Addr   `key:"cluster-dns" shown:"the tenth address of each service-cidr" help:"Addresses of the cluster's DNS Service"`
-	ClusterDomain            string         `key:"cluster-domain" default:"cluster.local" kind:"dns" help:"DNS domain of the cluster"`
-	FlannelBackend           string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,wireguard-native,none" help:"How pod traffic travels between nodes; wireguard-native crosses NATs, and none leaves it to your CNI"`
-	FlannelExternalIP        bool           `key:"flannel-external-ip" help:"Have vxlan and host-gw send pod traffic to a node's node-external-ip, where one is set"`
-	Disable                  []string       `key:"disable" split:"true" oneof:"coredns,servicelb,traefik,local-storage,metrics-server,runtimes" help:"Packaged components to leave out; Postern ships only coredns"`
-	DisableAgent             bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
-	WriteKubeconfig          string         `key:"write-kubeconfig" short:"o" kind:"path" help:"Where to write the admin kubeconfig"`
-	WriteKubeconfigMode      fs.FileMode    `key:"write-kubeconfig-mode" default:"0600" help:"Octal file mode of the admin kubeconfig"`
-	WriteKubeconfigGroup     string         `key:"write-kubeconfig-group" help:"Group that owns the admin kubeconfig, by name or number; write-kubeconfig-mode says what it may do"`
-	KubeAPIServerArg         []string       `key:"kube-apiserver-arg" kind:"arg" help:"Extra kube-apiserver flags, as name=value"`
-	KubeControllerManagerArg []string       `key:"kube-controller-manager-arg" kind:"arg" help:"Extra kube-controller-manager flags, as name=value"`
-	KubeControllerArg        []string       `key:"kube-controller-arg" kind:"arg" help:"Another name for kube-controller-manager-arg"`
-	KubeSchedulerArg         []string       `key:"kube-scheduler-arg" kind:"arg" help:"Extra kube-scheduler flags, as name=value"`
-	DisableScheduler         bool           `key:"disable-scheduler" help:"Do not run kube-scheduler"`
-	DisableControllerManager bool           `key:"disable-controller-manager" help:"Do not run kube-controller-manager"`
-	DisableCloudController   bool           `key:"disable-cloud-controller" help:"Leave to your cloud controller the addresses of each node whose kubelet-arg has cloud-provider=external"`
-	CertificateLifetime      time.Duration  `key:"certificate-lifetime" default:"8760h" help:"How long the certificates that this server issues are valid"`
+	BindAddress               netip.Addr     `key:"bind-address" role:"both" shown:"every address" help:"Address that the API, supervisor and kubelet ports listen on"`
+	HTTPSListenPort           int            `key:"https-listen-port" default:"6443" kind:"port" help:"Port of the Kubernetes API"`
+	SupervisorPort            int            `key:"supervisor-port" kind:"port" shown:"https-listen-port; 9345 when attached" help:"Port where nodes join and tunnel; a port of its own lets the API server see clients' real addresses"`
+	AdvertiseAddress          netip.Addr     `key:"advertise-address" shown:"the node's address" help:"Address at which nodes and pods reach this server"`
+	AdvertisePort             int            `key:"advertise-port" kind:"port" shown:"https-listen-port" help:"Port at which nodes and pods reach the API, if a NAT or a balancer changes it"`
+	TLSSAN                    []string       `key:"tls-san" kind:"san" split:"true" help:"Further names and addresses in the server's certificates"`
+	AgentToken                string         `key:"agent-token" secret:"true" shown:"made at first start" help:"Secret that joins agents but not servers"`
+	AgentTokenFile            string         `key:"agent-token-file" kind:"path" help:"File that holds the agent token"`
+	ClusterCIDR               []netip.Prefix `key:"cluster-cidr" default:"10.42.0.0/16" help:"Networks of pods, at most one of each family; fd00:42::/56 by default where the first node address or service-cidr is IPv6"`
+	ServiceCIDR               []netip.Prefix `key:"service-cidr" default:"10.43.0.0/16" help:"Networks of Services, at most one of each family; fd00:43::/112 by default where the pods' is IPv6"`
+	ServiceNodePortRange      string         `key:"service-node-port-range" kind:"ports" default:"30000-32767" help:"Ports that NodePort Services may take"`
+	ClusterDNS                []netip.Addr   `key:"cluster-dns" shown:"the tenth address of each service-cidr" help:"Addresses of the cluster's DNS Service"`
+	ClusterDomain             string         `key:"cluster-domain" default:"cluster.local" kind:"dns" help:"DNS domain of the cluster"`
+	FlannelBackend            string         `key:"flannel-backend" default:"vxlan" oneof:"vxlan,host-gw,wireguard-native,none" help:"How pod traffic travels between nodes; wireguard-native crosses NATs, and none leaves it to your CNI"`
+	FlannelExternalIP         bool           `key:"flannel-external-ip" help:"Have vxlan and host-gw send pod traffic to a node's node-external-ip, where one is set"`
+	Disable                   []string       `key:"disable" split:"true" kind:"word" help:"What to leave out, and to delete if it is there: coredns, metrics-server, or a file or folder of server/manifests"`
+	SystemDefaultRegistry     string         `key:"system-default-registry" kind:"registry" help:"Registry, as HOST or HOST:PORT, from which every node takes the pause and CoreDNS images"`
+	EmbeddedRegistry          bool           `key:"embedded-registry" help:"Let nodes fetch from one another the images of the registries that private-registry lists under mirrors"`
+	SupervisorMetrics         bool           `key:"supervisor-metrics" help:"Also serve Postern's metrics on the port where nodes join, to clients with a certificate that may get /metrics"`
+	SecretsEncryption         bool           `key:"secrets-encryption" help:"Encrypt Secrets in etcd, and so in snapshots"`
+	SecretsEncryptionProvider string         `key:"secrets-encryption-provider" default:"aescbc" oneof:"aescbc,secretbox" help:"Cipher of each new key for Secrets"`
+	DisableAgent              bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
+	WriteKubeconfig           string         `key:"write-kubeconfig" short:"o" kind:"path" help:"Where to write the admin kubeconfig"`
+	WriteKubeconfigMode       fs.FileMode    `key:"write-kubeconfig-mode" default:"0600" help:"Octal file mode of the admin kubeconfig"`
+	WriteKubeconfigGroup      string         `key:"write-kubeconfig-group" help:"Group that owns the admin kubeconfig, by name or number; write-kubeconfig-mode says what it may do"`
+	KubeAPIServerArg          []string       `key:"kube-apiserver-arg" kind:"arg" help:"Extra kube-apiserver flags, as name=value"`
+	KubeControllerManagerArg  []string       `key:"kube-controller-manager-arg" kind:"arg" help:"Extra kube-controller-manager flags, as name=value"`
+	KubeControllerArg         []string       `key:"kube-controller-arg" kind:"arg" help:"Another name for kube-controller-manager-arg"`
+	KubeSchedulerArg          []string       `key:"kube-scheduler-arg" kind:"arg" help:"Extra kube-scheduler flags, as name=value"`
+	DisableScheduler          bool           `key:"disable-scheduler" help:"Do not run kube-scheduler"`
+	DisableControllerManager  bool           `key:"disable-controller-manager" help:"Do not run kube-controller-manager"`
+	DisableCloudController    bool           `key:"disable-cloud-controller" help:"Leave to your cloud controller the addresses of each node whose kubelet-arg has cloud-provider=external"`
+	CertificateLifetime       time.Duration  `key:"certificate-lifetime" default:"8760h" help:"How long the certificates that this server issues are valid"`
 }
 
 // Egress holds the keys that decide how the API server's connections are routed.
@@ -171,6 +179,7 @@ type Snapshots struct {
 	EtcdSnapshotRetention    int           `key:"etcd-snapshot-retention" default:"5" help:"Scheduled snapshots that each server keeps on disk; 0 keeps all"`
 	EtcdSnapshotCompress     bool          `key:"etcd-snapshot-compress" help:"Store snapshots as zip files"`
 	EtcdS3                   bool          `key:"etcd-s3" help:"Copy snapshots to S3"`
+	EtcdS3ConfigSecret       string        `key:"etcd-s3-config-secret" kind:"dns" help:"Secret in kube-system that holds the other etcd-s3 keys; it is read at each use"`
 	EtcdS3Endpoint           string        `key:"etcd-s3-endpoint" kind:"word" default:"s3.amazonaws.com" help:"HOST or HOST:PORT of the S3 service"`
 	EtcdS3Region             string        `key:"etcd-s3-region" kind:"word" help:"Region of the bucket; if unset, the service is asked"`
 	EtcdS3Timeout            time.Duration `key:"etcd-s3-timeout" default:"5m" help:"Time allowed for each S3 operation"`

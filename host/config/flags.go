@@ -11,7 +11,10 @@ import (
 const configFlag = "config"
 
 // ignoredByAgents are the server's keys that agents have always taken as flags, with a warning. Scripts may rely on that.
-var ignoredByAgents = []string{"advertise-port", "disable-cloud-controller", "flannel-external-ip", "service-node-port-range", "write-kubeconfig-group"}
+var ignoredByAgents = []string{
+	"advertise-port", "disable-cloud-controller", "embedded-registry", "etcd-s3-config-secret", "flannel-external-ip", "secrets-encryption",
+	"secrets-encryption-provider", "service-node-port-range", "supervisor-metrics", "system-default-registry", "write-kubeconfig-group",
+}
 
 // AddFlags defines --config and a flag for each key of the role. A client gets
 // only --config and --data-dir; AddKeyFlag gives it more.

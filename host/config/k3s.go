@@ -12,26 +12,22 @@ type lack struct {
 	serverOnly bool
 }
 
-const ownContainerd = "run your own containerd and set container-runtime-endpoint"
-
 var lacking = map[string]lack{
-	"v":                                 {short: "v", instead: "set debug"},
-	"vmodule":                           {instead: "set debug"},
-	"log":                               {short: "l", instead: "redirect standard error"},
-	"alsologtostderr":                   {isBool: true},
-	"lb-server-port":                    {},
-	"disable-apiserver-lb":              {isBool: true},
-	"flannel-conf":                      {instead: "set flannel-backend: none and run your own CNI"},
-	"flannel-cni-conf":                  {instead: "set flannel-backend: none and run your own CNI"},
-	"vpn-auth":                          {harm: "pod traffic would travel outside the VPN", instead: "join the VPN first and set node-ip to its address"},
-	"vpn-auth-file":                     {harm: "pod traffic would travel outside the VPN", instead: "join the VPN first and set node-ip to its address"},
-	"docker":                            {isBool: true, instead: "run cri-dockerd and set container-runtime-endpoint"},
-	"image-service-endpoint":            {instead: "add image-service-endpoint to kubelet-arg"},
-	"private-registry":                  {harm: "images would come from public registries", instead: ownContainerd},
-	"disable-default-registry-endpoint": {isBool: true, harm: "images would come from public registries", instead: ownContainerd},
-	"rootless":                          {isBool: true, harm: "containers would run under the host's root", instead: "set disable-agent or disable-kubelet, which need no root"},
-	"airgap-extra-registry":             {instead: "tag the images with that registry before you save them"},
-	"prefer-bundled-bin":                {isBool: true},
+	"v":                      {short: "v", instead: "set debug"},
+	"vmodule":                {instead: "set debug"},
+	"log":                    {short: "l", instead: "redirect standard error"},
+	"alsologtostderr":        {isBool: true},
+	"lb-server-port":         {},
+	"disable-apiserver-lb":   {isBool: true},
+	"flannel-conf":           {instead: "set flannel-backend: none and run your own CNI"},
+	"flannel-cni-conf":       {instead: "set flannel-backend: none and run your own CNI"},
+	"vpn-auth":               {harm: "pod traffic would travel outside the VPN", instead: "join the VPN first and set node-ip to its address"},
+	"vpn-auth-file":          {harm: "pod traffic would travel outside the VPN", instead: "join the VPN first and set node-ip to its address"},
+	"docker":                 {isBool: true, instead: "run cri-dockerd and set container-runtime-endpoint"},
+	"image-service-endpoint": {instead: "add image-service-endpoint to kubelet-arg"},
+	"rootless":               {isBool: true, harm: "containers would run under the host's root", instead: "set disable-agent or disable-kubelet, which need no root"},
+	"airgap-extra-registry":  {instead: "tag the images with that registry before you save them"},
+	"prefer-bundled-bin":     {isBool: true},
 
 	"tls-san-security":                  {serverOnly: true, isBool: true, instead: "list every name in tls-san, as clients can add none"},
 	"flannel-ipv6-masq":                 {serverOnly: true, isBool: true},
@@ -50,12 +46,6 @@ var lacking = map[string]lack{
 	"disable-helm-controller":           {serverOnly: true, isBool: true},
 	"disable-apiserver":                 {serverOnly: true, isBool: true, harm: "this host would serve the API", instead: "run etcd by itself and set datastore-endpoint on the servers"},
 	"disable-etcd":                      {serverOnly: true, isBool: true, harm: "this host would hold the cluster's data and vote", instead: "set datastore-endpoint"},
-	"embedded-registry":                 {serverOnly: true, isBool: true},
-	"supervisor-metrics":                {serverOnly: true, isBool: true, instead: "set metrics-address"},
-	"system-default-registry":           {serverOnly: true, instead: "set pause-image"},
-	"secrets-encryption":                {serverOnly: true, isBool: true, harm: "Secrets would be stored unencrypted", instead: "add encryption-provider-config to kube-apiserver-arg"},
-	"secrets-encryption-provider":       {serverOnly: true, harm: "Secrets would be stored unencrypted", instead: "add encryption-provider-config to kube-apiserver-arg"},
-	"etcd-s3-config-secret":             {serverOnly: true, harm: "snapshots would not reach S3", instead: "set the etcd-s3 keys"},
 }
 
 func (c *Config) noteLacking(name string, given setting) error {

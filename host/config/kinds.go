@@ -28,6 +28,7 @@ var checks = map[string]func(string) (string, error){
 	"dns":        normalDNSName,
 	"san":        normalSAN,
 	"listen":     normalListen,
+	"registry":   normalRegistry,
 	"ports":      unchanged(checkPortRange),
 	"label":      unchanged(checkLabel),
 	"taint":      unchanged(checkTaint),
@@ -64,6 +65,15 @@ func expandHome(path string) string {
 		}
 	}
 	return path
+}
+
+// normalRegistry returns what can stand before an image's name and a slash.
+func normalRegistry(text string) (string, error) {
+	text = strings.TrimRight(text, "/")
+	if u, err := url.Parse("//" + text); err != nil || u.Hostname() == "" || u.Host+u.Path != text || strings.Contains(text, "//") {
+		return "", errors.New("not a registry such as registry.example.com:5000; it takes no scheme and no login")
+	}
+	return text, checkWord(text)
 }
 
 // normalServer returns https://HOST:PORT. A bare host gets the API port, and a

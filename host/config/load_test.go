@@ -223,8 +223,9 @@ func TestPoliciesMergeByOption(t *testing.T) {
 
 func TestKeysWithoutEffectGetOneWarningEach(t *testing.T) {
 	for want, h := range map[string]host{
-		"config.yaml:1: embedded-registry is ignored":    file("embedded-registry: true"),
-		"config.yaml:1: secrets-encryption is ignored":   file("secrets-encryption: false"),
+		"config.yaml:1: prefer-bundled-bin is ignored":   file("prefer-bundled-bin: true"),
+		"config.yaml:1: rootless is ignored":             file("rootless: false"),
+		"did you mean coredns?":                          file("disable: [codedns, traefik, shop-app]"),
 		"--disable-helm-controller is ignored":           {args: []string{"--disable-helm-controller"}},
 		"did you mean POSTERN_TOKEN?":                    {env: []string{"POSTERN_TOKN=x"}},
 		"config.yaml:1: token is empty":                  file("token: #abc"),
@@ -248,7 +249,7 @@ func TestAServiceNamedPosternSetsNoKey(t *testing.T) {
 }
 
 func TestEffectiveArgsRepeatAListsFlag(t *testing.T) {
-	h := file("node-external-dns: a.test,b.test\ndebug: true\nembedded-registry: true")
+	h := file("node-external-dns: a.test,b.test\ndebug: true\nprefer-bundled-bin: true")
 	h.args = []string{"-t", "x"}
 	equal(t, h.mustLoad(t).EffectiveArgs(), []string{"server", "--debug", "true", "--token", Redacted, "--node-external-dns", "a.test", "--node-external-dns", "b.test"})
 }

@@ -36,6 +36,7 @@ func (c *Config) validate() []error {
 	}
 	c.validateNetworks(refuse)
 	c.validateDatastore(refuse)
+	c.warnOfMisspeltComponents()
 	if c.CertificateLifetime < minCertificateLifetime {
 		refuse("certificate-lifetime", "must be at least %s", minCertificateLifetime)
 	}
@@ -96,11 +97,22 @@ func (c *Config) validateDatastore(refuse refuser) {
 	if (c.DatastoreCertFile == "") != (c.DatastoreKeyFile == "") {
 		refuse(c.firstSet("datastore-certfile", "datastore-keyfile"), "set both datastore-certfile and datastore-keyfile, or neither")
 	}
-	if c.EtcdS3 && c.EtcdS3Bucket == "" {
-		refuse("etcd-s3", "needs a bucket; set etcd-s3-bucket")
+	if c.EtcdS3 && c.EtcdS3Bucket == "" && c.EtcdS3ConfigSecret == "" {
+		refuse("etcd-s3", "needs a bucket; set etcd-s3-bucket or etcd-s3-config-secret")
 	}
 	if !c.EtcdS3 && c.EtcdS3Bucket != "" {
 		c.warnf("%s has no effect until etcd-s3 is true: no snapshot is copied", c.given["etcd-s3-bucket"].At.about("etcd-s3-bucket"))
+	}
+}
+
+// components are the values of disable that k3s knows. Any other names a manifest.
+var components = []string{"coredns", "servicelb", "traefik", "local-storage", "metrics-server", "runtimes"}
+
+func (c *Config) warnOfMisspeltComponents() {
+	for _, name := range c.Disable {
+		if near, alike := Nearest(name, components); alike && near != name {
+			c.warnf("%s: %s is taken as the name of a manifest; did you mean %s?", c.given["disable"].At.about("disable"), quote(name), near)
+		}
 	}
 }
 
