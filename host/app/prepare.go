@@ -48,6 +48,9 @@ func remoteIdentity(ctx context.Context, cfg *config.Config, dir datadir.Dir, lo
 	}
 	quiet := *cfg
 	quiet.Warnings = nil // the server itself logs them
-	err := run(ctx, &quiet, dir, log, parts, func(context.Context) {})
-	return fx.Replace(id), err
+	// A start that is cut short returns while its hook still runs, and may yet write id.
+	if err := run(ctx, &quiet, dir, log, parts, func(context.Context) {}); err != nil || ctx.Err() != nil {
+		return nil, err
+	}
+	return fx.Replace(id), nil
 }
