@@ -28,6 +28,7 @@ type Link struct {
 	told          chan struct{}  // closed at the first settings
 	up            chan struct{}
 	localAPI      netip.AddrPort
+	services      sync.Map // of Service, by name
 }
 
 // NewLink returns a Link that connects once it is run.
@@ -59,7 +60,7 @@ func (l *Link) Prepare() {
 		Seeds:         []string{n.options.Seed},
 		Known:         join.TunnelServers(n.identity.Load().Servers),
 		TLS:           n.tlsConfig,
-		Dial:          l.authorizer.Dial,
+		Dial:          l.dial,
 		OnSettings: func(settings tunnel.Settings) {
 			l.authorizer.Apply(settings)
 			n.noteServers(settings.Servers)

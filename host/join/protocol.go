@@ -72,6 +72,9 @@ type Cluster struct {
 	ClusterDNS     []netip.Addr   `json:"clusterDNS"`
 	ClusterDomain  string         `json:"clusterDomain"`
 	FlannelBackend string         `json:"flannelBackend"`
+
+	SystemDefaultRegistry string `json:"systemDefaultRegistry,omitempty"`
+	EmbeddedRegistry      bool   `json:"embeddedRegistry,omitempty"`
 }
 
 // Server is where one server listens.

@@ -36,6 +36,7 @@ func NewService(cfg *config.Config, gate *Gate, authorities *pki.Authorities, se
 		cluster: Cluster{
 			ClusterCIDR: cfg.ClusterCIDR, ServiceCIDR: cfg.ServiceCIDR, ClusterDNS: cfg.ClusterDNS,
 			ClusterDomain: cfg.ClusterDomain, FlannelBackend: cfg.FlannelBackend,
+			SystemDefaultRegistry: cfg.SystemDefaultRegistry, EmbeddedRegistry: cfg.EmbeddedRegistry,
 		},
 	}
 }
