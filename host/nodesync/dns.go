@@ -1,6 +1,7 @@
 package nodesync
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	_ "embed"
@@ -52,7 +53,7 @@ func (DNS) Name() string { return "coredns" }
 
 // Register implements controllers.Controller.
 func (d DNS) Register(r *controllers.Registry) error {
-	objects, err := dnsObjects(d.Config.ClusterDomain, d.Config.ClusterDNS)
+	objects, err := dnsObjects(d.Config.ClusterDomain, d.Config.ClusterDNS, dnsImage(d.Config.SystemDefaultRegistry))
 	if err != nil {
 		return err
 	}
@@ -75,12 +76,18 @@ func (d DNS) Register(r *controllers.Registry) error {
 	})
 }
 
-func dnsObjects(domain string, addresses []netip.Addr) ([]*unstructured.Unstructured, error) {
+// dnsImage puts registry, unless it is empty, in the place of the image's own.
+func dnsImage(registry string) string {
+	own, repository, _ := strings.Cut(CoreDNSImage, "/")
+	return cmp.Or(registry, own) + "/" + repository
+}
+
+func dnsObjects(domain string, addresses []netip.Addr, image string) ([]*unstructured.Unstructured, error) {
 	var text strings.Builder
 	err := template.Must(template.New("coredns").Parse(corednsManifest)).Execute(&text, struct {
 		Domain, Image string
 		Addresses     []netip.Addr
-	}{domain, CoreDNSImage, addresses})
+	}{domain, image, addresses})
 	if err != nil {
 		return nil, err
 	}

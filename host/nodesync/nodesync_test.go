@@ -5,6 +5,7 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -91,11 +92,11 @@ func TestOnlyNodesThatRunOurNetworkArePeers(t *testing.T) {
 }
 
 func TestDNSRevisionChangesOnlyWithTheObject(t *testing.T) {
-	before, err := dnsObjects("cluster.local", address)
+	before, err := dnsObjects("cluster.local", address, CoreDNSImage)
 	if err != nil {
 		t.Fatal(err)
 	}
-	after, err := dnsObjects("other.example", address)
+	after, err := dnsObjects("other.example", address, CoreDNSImage)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -107,6 +108,18 @@ func TestDNSRevisionChangesOnlyWithTheObject(t *testing.T) {
 	}
 	if !slices.Equal(changed, []string{"/api/v1/namespaces/kube-system/configmaps/coredns"}) {
 		t.Errorf("a new domain rewrites %v", changed)
+	}
+}
+
+func TestDNSImageComesFromTheSystemDefaultRegistry(t *testing.T) {
+	for registry, want := range map[string]string{"": CoreDNSImage, "mirror.example:5000": "mirror.example:5000/coredns/coredns:v1.12.1"} {
+		objects, err := dnsObjects("cluster.local", address, dnsImage(registry))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if text, _ := objects[len(objects)-1].MarshalJSON(); !strings.Contains(string(text), `"image":"`+want+`"`) {
+			t.Errorf("with registry %q, no image %s in %s", registry, want, text)
+		}
 	}
 }
 
