@@ -115,7 +115,7 @@ func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
 		}
 		untrusted = moved
 	}
-	client, err := join.Learn(ctx, "https://"+address, n.options.Token)
+	client, err := join.Learn(ctx, "https://"+address, n.options.token())
 	if err != nil && untrusted {
 		// It may be a router that answers for every address while its uplink is down.
 		return nil, fmt.Errorf("%w (%w)", err, join.ErrUntrusted)

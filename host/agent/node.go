@@ -28,6 +28,18 @@ type Options struct {
 	Token token.Token
 	// Server is set for a server's own node.
 	Server bool
+	// Tokens, unless nil, is asked in the place of Token at each join.
+	Tokens TokenSource
+}
+
+// A TokenSource knows a token that may change while the node runs.
+type TokenSource interface{ Token() token.Token }
+
+func (o Options) token() token.Token {
+	if o.Tokens != nil {
+		return o.Tokens.Token()
+	}
+	return o.Token
 }
 
 // Node is this machine's membership of a cluster.

@@ -94,6 +94,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			access log
 			certificate renewal
 			datastore
+			identity changes
 			node records
 			policies
 			relay

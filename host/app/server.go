@@ -20,7 +20,6 @@ import (
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/nodesync"
-	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/podnet"
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/process"
@@ -28,7 +27,6 @@ import (
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/snapshot"
 	"github.com/postern-project/postern/host/supervisor"
-	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -41,6 +39,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		preflightFirst,
 		process.Module,
 		bootstrap.Module,
+		bootstrap.LiveModule,
 		datastore.Module,
 		snapshot.Module,
 
@@ -95,10 +94,11 @@ func self(cfg *config.Config, node nodeinfo.Description) egress.Self {
 }
 
 // ownNode has a server join itself, as any other node would.
-func ownNode(ports controlplane.Ports, authorities *pki.Authorities, secrets token.Secrets) agent.Options {
+func ownNode(ports controlplane.Ports, identity *bootstrap.Live) agent.Options {
 	return agent.Options{
 		Seed:   ports.Local(ports.Supervisor).String(),
-		Token:  token.Full(authorities.Server.PEM, token.ServerUser, secrets.Server),
+		Token:  identity.Token(),
+		Tokens: identity,
 		Server: true,
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
@@ -37,7 +38,7 @@ func TestOnlyTheServerTokenOpensASeal(t *testing.T) {
 		t.Errorf("with the agent token: %v", err)
 	}
 	for change, want := range map[[2]string]string{
-		{`"format":1`, `"format":2`}:                    "newer than this release",
+		{`"format":1`, `"format":3`}:                    "newer than this release",
 		{`"memoryKiB":32768`, `"memoryKiB":4000000000`}: "out of range",
 		{`"passes":4`, `"passes":0`}:                    "out of range",
 	} {
@@ -99,4 +100,22 @@ func FuzzEnvelope(f *testing.F) {
 			t.Fatalf("accepted a cost of %d passes over %d KiB", e.Passes, e.MemoryKiB)
 		}
 	})
+}
+
+func TestAChangeThatWasCutShortIsFinished(t *testing.T) {
+	dir := datadir.Dir(t.TempDir())
+	first, second := newIdentity(t, "first"), newIdentity(t, "second")
+	second.history.retire("first", time.Now())
+	err := errors.Join(first.Write(dir, 1), writeJSON(journalFile(dir), journal{second.contents(), "second"}),
+		os.WriteFile(filepath.Join(dir.TLS(), pki.ServerCAFile), second.Bundle[pki.ServerCAFile], 0o600), finishReplacing(dir))
+	if now, readErr := Read(dir); err != nil || readErr != nil || !now.equal(second) {
+		t.Fatalf("the second identity is not in place: %v, %v", err, readErr)
+	}
+	kept, _ := filepath.Glob(filepath.Join(FormerTokensDir(dir), "*"))
+	if len(kept) != 1 {
+		t.Fatalf("kept %v", kept)
+	}
+	if former, err := readToken(kept[0]); err != nil || former.Password != "first" {
+		t.Fatalf("the first token was not kept: %v", err)
+	}
 }

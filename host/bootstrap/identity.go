@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/config"
@@ -30,6 +31,12 @@ type Identity struct {
 	Secrets token.Secrets
 	// Offer is the answer of the server that this one is about to join; otherwise nil.
 	Offer *Offer
+
+	history history
+	// handover holds the server token, encrypted to each server that ran when it was set.
+	handover [][]byte
+	// sealed, unless nil, is what this Identity was opened from. Opening is slow on purpose.
+	sealed []byte
 }
 
 // ServerToken returns the configured token, or else the one in the data directory.
@@ -71,13 +78,21 @@ func Read(dir datadir.Dir) (*Identity, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Identity{Bundle: bundle, Secrets: token.Secrets{Server: server.Password, Agent: agent.Password}}, nil
+	added, err := readAdditions(dir)
+	if err != nil {
+		return nil, err
+	}
+	return contents{bundle, agent.Password, added}.identity(server.Password), nil
 }
 
 // Write stores the Identity in dir. Keys of another cluster, or damaged ones,
 // are first moved to server/tls-old-STAMP with their token. After a crash,
 // calling it again finishes the job.
 func (id *Identity) Write(dir datadir.Dir, stamp int64) error {
+	// A restore overrules a change that was cut short.
+	if err := removeFile(journalFile(dir)); err != nil {
+		return err
+	}
 	present, err := pki.ReadBundle(dir.TLS())
 	same := err == nil && present.Equal(id.Bundle)
 	if !same {
@@ -85,17 +100,7 @@ func (id *Identity) Write(dir datadir.Dir, stamp int64) error {
 			return fmt.Errorf("keep the former CA keys: %w", err)
 		}
 	}
-	// Tokens go first: keys on disk then imply that their token is there too.
-	if err := id.writeToken(dir.TokenFile(), token.ServerUser, id.Secrets.Server); err != nil {
-		return err
-	}
-	if err := id.writeToken(dir.AgentTokenFile(), token.AgentUser, id.Secrets.Agent); err != nil {
-		return err
-	}
-	if same {
-		return nil
-	}
-	return id.Bundle.Write(dir.TLS())
+	return id.writeFiles(dir, same)
 }
 
 // setAside keeps what former data would need to be opened again.
@@ -122,7 +127,7 @@ func (id *Identity) writeToken(path, user, password string) error {
 }
 
 func (id *Identity) checkPin(t token.Token) error {
-	if t.CAHash != "" && t.CAHash != token.HashCA(id.Bundle[pki.ServerCAFile]) {
+	if t.CAHash != "" && t.CAHash != id.pin() && !slices.Contains(id.history.FormerPins, t.CAHash) {
 		return fmt.Errorf("%w; use the token from server/token on one of this cluster's servers", ErrOtherCluster)
 	}
 	return nil

@@ -37,6 +37,9 @@ type Vault interface {
 
 // Load finds this server's Identity and makes sure that it is on disk.
 func Load(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault, log *slog.Logger) (*Identity, error) {
+	if err := finishReplacing(dir); err != nil {
+		return nil, fmt.Errorf("finish a change of keys or tokens: %w", err)
+	}
 	id, err := find(ctx, cfg, dir, vault, log)
 	if err != nil {
 		return nil, err
@@ -46,10 +49,15 @@ func Load(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 		if err != nil {
 			return nil, fmt.Errorf("agent-token: %w", err)
 		}
-		if id.Offer != nil && !token.Equal(agent.Password, id.Secrets.Agent) {
+		switch when, former := id.history.replaced(agent.Password); {
+		case former:
+			log.Warn("The configured agent-token was rotated, and is ignored; remove it, or give the new one", "rotated", when, "new", dir.AgentTokenFile())
+		case token.Equal(agent.Password, id.Secrets.Agent):
+		case id.Offer != nil:
 			return nil, fmt.Errorf("agent-token differs from that of the cluster at %s; give the same, or leave it unset to take the cluster's", cfg.Server)
+		default:
+			id.Secrets.Agent, id.sealed = agent.Password, nil
 		}
-		id.Secrets.Agent = agent.Password
 	}
 	return id, id.Write(dir, time.Now().Unix())
 }
@@ -87,7 +95,7 @@ func find(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 			return nil, err
 		}
 	}
-	id, err := Unseal(sealed, secret)
+	id, err := unsealAt(dir, sealed, secret)
 	if errors.Is(err, ErrWrongToken) {
 		return nil, fmt.Errorf("%w; set token to the one that the cluster was started with", err)
 	}
@@ -106,7 +114,11 @@ func fromDisk(dir datadir.Dir, bundle pki.Bundle, secret token.Token) (*Identity
 	if err != nil {
 		return nil, err
 	}
-	id := &Identity{Bundle: bundle, Secrets: token.Secrets{Server: server.Password, Agent: agent.Password}}
+	added, err := readAdditions(dir)
+	if err != nil {
+		return nil, err
+	}
+	id := contents{bundle, agent.Password, added}.identity(server.Password)
 	return id, id.checkPin(secret)
 }
 

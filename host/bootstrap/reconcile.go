@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -32,8 +33,8 @@ func Stored(ctx context.Context, kv clientv3.KV) ([]byte, error) {
 	return resp.Kvs[0].Value, nil
 }
 
-// Reconcile stores the Identity in a new datastore, and checks it against an
-// old one. It never replaces stored keys: they are what a snapshot restores.
+// Reconcile stores the Identity in a new datastore. From an old one it takes over the changes that
+// this server has missed. It never replaces stored keys: they are what a snapshot restores.
 func (id *Identity) Reconcile(ctx context.Context, kv clientv3.KV, cfg *config.Config, dir datadir.Dir, log *slog.Logger) error {
 	sealed, err := Stored(ctx, kv)
 	if err == nil && sealed == nil {
@@ -44,25 +45,52 @@ func (id *Identity) Reconcile(ctx context.Context, kv clientv3.KV, cfg *config.C
 	if err != nil {
 		return fmt.Errorf("store the CA keys: %w", err)
 	}
-	stored, err := Unseal(sealed, token.Token{Password: id.Secrets.Server})
+	stored, err := id.open(dir, sealed)
+	if err != nil {
+		return err
+	}
+	if configured, _ := token.Parse(cfg.AgentToken); stored.takesAgentToken(configured.Password) { // Load has checked it
+		open := func(sealed []byte) (*Identity, error) { return stored.open(dir, sealed) }
+		if _, err = update(ctx, kv, open, func(next *Identity) error {
+			if next.takesAgentToken(configured.Password) {
+				next.Secrets.Agent = configured.Password
+			}
+			stored = next
+			return nil
+		}); err != nil {
+			return fmt.Errorf("store the new agent-token: %w", err)
+		}
+	}
+	if !stored.equal(id) {
+		log.Info("Taking over the keys and tokens in the datastore, which have changed")
+	}
+	if err := stored.replaceOnDisk(dir); err != nil {
+		return err
+	}
+	stored.Offer = id.Offer
+	*id = *stored
+	return nil
+}
+
+// takesAgentToken reports whether a configured agent-token is a new one.
+func (id *Identity) takesAgentToken(password string) bool {
+	_, former := id.history.replaced(password)
+	return password != "" && password != id.Secrets.Agent && !former
+}
+
+// open returns the Identity in sealed, if that is id's cluster at some point in time.
+func (id *Identity) open(dir datadir.Dir, sealed []byte) (*Identity, error) {
+	if bytes.Equal(sealed, id.sealed) {
+		return id, nil
+	}
+	stored, err := unsealAt(dir, sealed, token.Token{Password: id.Secrets.Server})
 	switch {
 	case errors.Is(err, ErrWrongToken):
-		return fmt.Errorf("%w in the datastore; move %s and %s away, and start with the token that belongs to this data", err, dir.TLS(), dir.TokenFile())
+		return nil, fmt.Errorf("%w in the datastore; move %s and %s away, and start with the token that belongs to this data", err, dir.TLS(), dir.TokenFile())
 	case err != nil:
-		return err
-	case !stored.Bundle.Equal(id.Bundle):
-		return fmt.Errorf("the CA keys in %s are not those in the datastore; move that directory away, and the next start takes the datastore's", dir.TLS())
-	case stored.Secrets.Agent == id.Secrets.Agent:
-		return nil
-	case cfg.AgentToken == "":
-		log.Warn("Another server has changed agent-token; restart this server once more to accept the new one")
-		return id.writeToken(dir.AgentTokenFile(), token.AgentUser, stored.Secrets.Agent)
+		return nil, err
+	case !stored.sameCluster(id):
+		return nil, fmt.Errorf("the CA keys in %s are not those in the datastore; move that directory away, and the next start takes the datastore's", dir.TLS())
 	}
-	if sealed, err = id.Seal(); err == nil {
-		_, err = kv.Put(ctx, Key, string(sealed))
-	}
-	if err != nil {
-		return fmt.Errorf("store the new agent-token: %w", err)
-	}
-	return nil
+	return stored, nil
 }

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 
 	"golang.org/x/crypto/argon2"
 
@@ -18,7 +19,8 @@ import (
 const Key = "/postern/bootstrap"
 
 const (
-	sealFormat = 1
+	// sealFormat is the newest that this release reads.
+	sealFormat = 2
 	// The cost of a new seal. Each seal records its own, so these may grow.
 	sealPasses    = 4
 	sealMemoryKiB = 32 << 10
@@ -31,17 +33,43 @@ const (
 var ErrWrongToken = errors.New("the token does not decrypt the cluster's CA keys")
 
 // envelope is the stored form of an Identity. Format 1 is Argon2id on one lane, then AES-256-GCM.
+// Format 2 is the same, with contents that a reader of format 1 would lose data by ignoring.
 type envelope struct {
 	Format     int    `json:"format"`
 	Passes     uint32 `json:"passes"`
 	MemoryKiB  uint32 `json:"memoryKiB"`
 	Salt       []byte `json:"salt"`
 	Ciphertext []byte `json:"ciphertext"`
+	// Handover is outside the ciphertext, since it is how servers learn the token that opens it.
+	Handover [][]byte `json:"handover,omitempty"`
 }
 
 type contents struct {
 	Files      pki.Bundle `json:"files"`
 	AgentToken string     `json:"agentToken"`
+	additions
+}
+
+// additions are the contents that the first release does not know.
+type additions struct {
+	History history `json:"history,omitzero"`
+}
+
+func (id *Identity) contents() contents {
+	return contents{id.Bundle, id.Secrets.Agent, additions{id.history}}
+}
+
+func (c contents) identity(serverToken string) *Identity {
+	return &Identity{Bundle: c.Files, Secrets: token.Secrets{Server: serverToken, Agent: c.AgentToken}, history: c.History}
+}
+
+func (id *Identity) equal(other *Identity) bool {
+	return id.Secrets == other.Secrets && reflect.DeepEqual(id.contents(), other.contents())
+}
+
+// format is the oldest that can hold id, so that a cluster can go back to an older release whenever that is safe.
+func (id *Identity) format() int {
+	return 1
 }
 
 func (e envelope) cipher(password string) (cipher.AEAD, error) {
@@ -54,11 +82,11 @@ func (e envelope) cipher(password string) (cipher.AEAD, error) {
 
 // Seal encrypts the CA keys and the agent token under the server token.
 func (id *Identity) Seal() ([]byte, error) {
-	plain, err := json.Marshal(contents{Files: id.Bundle, AgentToken: id.Secrets.Agent})
+	plain, err := json.Marshal(id.contents())
 	if err != nil {
 		return nil, err
 	}
-	e := envelope{Format: sealFormat, Passes: sealPasses, MemoryKiB: sealMemoryKiB, Salt: []byte(rand.Text())}
+	e := envelope{Format: id.format(), Handover: id.handover, Passes: sealPasses, MemoryKiB: sealMemoryKiB, Salt: []byte(rand.Text())}
 	aead, err := e.cipher(id.Secrets.Server)
 	if err != nil {
 		return nil, err
@@ -88,7 +116,8 @@ func Unseal(sealed []byte, with token.Token) (*Identity, error) {
 	if err := c.Files.Validate(); err != nil {
 		return nil, fmt.Errorf("the stored CA keys are damaged: %w", err)
 	}
-	id := &Identity{Bundle: c.Files, Secrets: token.Secrets{Server: with.Password, Agent: c.AgentToken}}
+	id := c.identity(with.Password)
+	id.handover, id.sealed = e.Handover, sealed
 	return id, id.checkPin(with)
 }
 

@@ -21,7 +21,7 @@ var errWrongToken = refuse(http.StatusUnauthorized, "the token is wrong; copy it
 
 // TokenGate checks join tokens, and slows down those who guess.
 type TokenGate struct {
-	secrets token.Secrets
+	secrets SecretSource
 	tokens  *Tokens // nil on a server with no datastore
 	log     *slog.Logger
 	guesses guesses.Limiter
@@ -29,9 +29,19 @@ type TokenGate struct {
 	complaints *rate.Limiter
 }
 
+// A SecretSource knows the server token and the agent token, which may change.
+type SecretSource interface{ Secrets() token.Secrets }
+
+type fixedSecrets token.Secrets
+
+func (s fixedSecrets) Secrets() token.Secrets { return token.Secrets(s) }
+
+// Follow replaces the two secrets with whatever source holds at each request. Call it before the first.
+func (g *TokenGate) Follow(source SecretSource) { g.secrets = source }
+
 // NewTokenGate returns a TokenGate that takes the two secrets, and the expiring tokens unless they are nil.
 func NewTokenGate(secrets token.Secrets, tokens *Tokens, log *slog.Logger) *TokenGate {
-	return &TokenGate{secrets: secrets, tokens: tokens, log: log, complaints: rate.NewLimiter(1, 20)}
+	return &TokenGate{secrets: fixedSecrets(secrets), tokens: tokens, log: log, complaints: rate.NewLimiter(1, 20)}
 }
 
 // Check returns nil if the request's basic auth holds a token that joins agents.
@@ -99,9 +109,10 @@ func (g *TokenGate) match(r *http.Request, fits func(passwordHash string) bool) 
 
 // secret tries those of the two configured tokens that have at least minLength bytes.
 func (g *TokenGate) secret(fits func(passwordHash string) bool, minLength int) (credential, bool) {
-	for _, password := range []string{g.secrets.Server, g.secrets.Agent} {
+	secrets := g.secrets.Secrets()
+	for _, password := range []string{secrets.Server, secrets.Agent} {
 		if known := proof.Hash(password); len(password) >= minLength && fits(known) {
-			if password == g.secrets.Server {
+			if password == secrets.Server {
 				return credential{serverToken: true, tokenID: admit.ServerToken, passwordHash: known}, true
 			}
 			return credential{tokenID: admit.AgentToken, passwordHash: known}, true
