@@ -17,9 +17,11 @@ import (
 )
 
 // ServerCAFile is the Bundle's entry that a full token pins.
-const ServerCAFile = "server-ca.crt"
+const ServerCAFile = serverCAName + ".crt"
 
 const (
+	serverCAName   = "server-ca"
+	agentCAName    = "agent-ca"
 	serviceKeyFile = "service.key"
 	// unfinishedFile marks a Bundle that is being written, so that a crash cannot leave a mix that looks whole.
 	unfinishedFile = "unfinished"
@@ -46,11 +48,11 @@ type slot struct {
 
 func (a *Authorities) slots() []slot {
 	return []slot{
-		{"server-ca", &a.Server},
+		{serverCAName, &a.Server},
 		{"client-ca", &a.Client},
 		{"request-header-ca", &a.RequestHeader},
 		{"node-serving-ca", &a.NodeServing},
-		{"agent-ca", &a.Agent},
+		{agentCAName, &a.Agent},
 		{"etcd/server-ca", &a.EtcdServer},
 		{"etcd/peer-ca", &a.EtcdPeer},
 	}
@@ -59,7 +61,8 @@ func (a *Authorities) slots() []slot {
 // Bundle is all that servers must share: file name, relative to the TLS directory, to PEM content.
 type Bundle map[string][]byte
 
-func bundleFiles() []string {
+// BundleFiles names the keys and certificates in a Bundle.
+func BundleFiles() []string {
 	files := []string{serviceKeyFile}
 	for _, s := range new(Authorities).slots() {
 		files = append(files, s.name+".crt", s.name+".key")
@@ -89,7 +92,7 @@ func ReadBundle(dir string) (Bundle, error) {
 		return nil, fmt.Errorf("the CA keys in %s were not written to the end: %w", dir, fs.ErrNotExist)
 	}
 	b := Bundle{}
-	for _, name := range bundleFiles() {
+	for _, name := range append(BundleFiles(), rotationFile) {
 		content, err := os.ReadFile(filepath.Join(dir, name))
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
@@ -116,7 +119,7 @@ func (b Bundle) Validate() error {
 
 // Equal reports whether both hold the same keys.
 func (b Bundle) Equal(other Bundle) bool {
-	for _, name := range bundleFiles() {
+	for _, name := range append(BundleFiles(), rotationFile) {
 		if !bytes.Equal(b[name], other[name]) {
 			return false
 		}
@@ -133,15 +136,25 @@ func (b Bundle) Write(dir string) error {
 	if err := atomicfile.Write(marker, nil, 0o600); err != nil {
 		return err
 	}
-	for _, name := range bundleFiles() {
+	for _, name := range BundleFiles() {
 		if err := atomicfile.Write(filepath.Join(dir, name), b[name], 0o600); err != nil {
 			return err
 		}
+	}
+	if err := b.writeRotation(filepath.Join(dir, rotationFile)); err != nil {
+		return err
 	}
 	if err := os.Remove(marker); err != nil {
 		return err
 	}
 	return atomicfile.SyncDir(dir)
+}
+
+func (b Bundle) writeRotation(path string) error {
+	if text, rotated := b[rotationFile]; rotated {
+		return atomicfile.Write(path, text, 0o600)
+	}
+	return os.RemoveAll(path)
 }
 
 // Open loads the authorities that Bundle.Write stored in dir.
@@ -154,13 +167,17 @@ func Open(dir string) (*Authorities, error) {
 }
 
 func (b Bundle) authorities(dir string) (*Authorities, error) {
-	for _, name := range bundleFiles() {
+	for _, name := range BundleFiles() {
 		if len(b[name]) == 0 {
 			return nil, fmt.Errorf("%s is missing or empty", name)
 		}
 	}
 	if _, err := ParseKey(b[serviceKeyFile]); err != nil {
 		return nil, fmt.Errorf("%s: %w", serviceKeyFile, err)
+	}
+	r, err := b.rotation()
+	if err != nil {
+		return nil, err
 	}
 	a := &Authorities{ServiceKeyFile: filepath.Join(dir, serviceKeyFile)}
 	for _, s := range a.slots() {
@@ -169,8 +186,11 @@ func (b Bundle) authorities(dir string) (*Authorities, error) {
 			return nil, err
 		}
 		ca.CertFile, ca.KeyFile = filepath.Join(dir, s.name+".crt"), filepath.Join(dir, s.name+".key")
-		*s.ca = ca
+		addFirst(ca.pool, r.Old[s.name+".crt"])
+		addFirst(ca.pool, r.New[s.name+".crt"])
+		ca.rotation, *s.ca = r, ca
 	}
+	a.Server.chain = bytes.Join(r.Cross, nil)
 	return a, nil
 }
 

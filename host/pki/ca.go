@@ -15,6 +15,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/client-go/util/keyutil"
@@ -37,6 +38,9 @@ type CA struct {
 	KeyFile  string
 	key      crypto.Signer
 	pool     *x509.CertPool
+	chain    []byte // follows each certificate that it signs
+	rotation rotation
+	latest   *atomic.Pointer[CA] // holds nil until a rotation; nil if the CA is in no Bundle
 }
 
 // Spec says what a certificate is for.
@@ -52,12 +56,12 @@ type Spec struct {
 	Lifetime time.Duration
 }
 
-// Pool returns a pool that trusts this authority alone. Do not add to it.
-func (ca *CA) Pool() *x509.CertPool { return ca.pool }
+// Pool returns a pool that trusts this authority alone: during a rotation, its old and its new key. Do not add to it.
+func (ca *CA) Pool() *x509.CertPool { return ca.Current().pool }
 
 // Sign issues a PEM certificate for public.
 func (ca *CA) Sign(public crypto.PublicKey, spec Spec) ([]byte, error) {
-	now := time.Now()
+	ca, now := ca.Current(), time.Now()
 	if spec.Lifetime == 0 {
 		spec.Lifetime = DefaultLifetime
 	}
@@ -67,12 +71,12 @@ func (ca *CA) Sign(public crypto.PublicKey, spec Spec) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("sign a certificate for %s: %w", spec.CommonName, err)
 	}
-	return encodeCert(der), nil
+	return append(encodeCert(der), ca.chain...), nil
 }
 
 // Verify checks that this authority issued cert for usage, and that it is valid now.
 func (ca *CA) Verify(cert *x509.Certificate, usage x509.ExtKeyUsage) error {
-	_, err := cert.Verify(x509.VerifyOptions{Roots: ca.pool, KeyUsages: []x509.ExtKeyUsage{usage}})
+	_, err := cert.Verify(x509.VerifyOptions{Roots: ca.Pool(), KeyUsages: []x509.ExtKeyUsage{usage}})
 	return err
 }
 
@@ -178,7 +182,7 @@ func parseCA(name string, certPEM, keyPEM []byte) (*CA, error) {
 	if !ok || !pair.Leaf.IsCA {
 		return nil, fmt.Errorf("%s.crt is not a certificate authority", name)
 	}
-	ca := &CA{Name: name, Cert: pair.Leaf, PEM: certPEM, key: key, pool: x509.NewCertPool()}
+	ca := &CA{Name: name, Cert: pair.Leaf, PEM: certPEM, key: key, pool: x509.NewCertPool(), latest: &atomic.Pointer[CA]{}}
 	ca.pool.AddCert(pair.Leaf)
 	return ca, nil
 }

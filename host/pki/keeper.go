@@ -61,7 +61,7 @@ func (k *Keeper) Ensure(name string, ca *CA, spec Spec) (*Leaf, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	pair, err := tls.LoadX509KeyPair(leaf.CertFile, leaf.KeyFile)
-	if err == nil && pair.Leaf.CheckSignatureFrom(ca.Cert) == nil && spec.describes(pair.Leaf) {
+	if err == nil && spec.describes(pair.Leaf) {
 		leaf.current.Store(&pair)
 	}
 	if leaf.due(time.Now()) {
@@ -85,11 +85,17 @@ func (k *Keeper) Rotate() ([]string, error) {
 	return k.renew(func(*Leaf) bool { return true })
 }
 
+// RenewDue renews the certificates that are due, or from an authority that no longer signs.
+func (k *Keeper) RenewDue() error {
+	_, err := k.renew(func(l *Leaf) bool { return l.due(time.Now()) })
+	return err
+}
+
 // Run renews certificates as they fall due, until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
 	// Polling the wall clock, unlike one long timer, copes with suspend and with a clock that is set late.
 	for background.Pause(ctx, min(time.Minute, k.lifetime/20)) {
-		if _, err := k.renew(func(l *Leaf) bool { return l.due(time.Now()) }); err != nil {
+		if err := k.RenewDue(); err != nil {
 			k.log.Error("Cannot renew a certificate; trying again", "error", err)
 		}
 	}
@@ -119,7 +125,7 @@ func (k *Keeper) renew(chosen func(*Leaf) bool) (names []string, err error) {
 func (l *Leaf) due(now time.Time) bool {
 	current := l.Certificate()
 	return current == nil || now.Before(current.Leaf.NotBefore) || now.After(RenewAt(current.Leaf)) ||
-		current.Leaf.NotAfter.After(now.Add(l.spec.Lifetime+backdate))
+		current.Leaf.NotAfter.After(now.Add(l.spec.Lifetime+backdate)) || current.Leaf.CheckSignatureFrom(l.CA.Current().Cert) != nil
 }
 
 func (l *Leaf) issue() error {
