@@ -18,8 +18,8 @@ const lostQuorumAdvice = "start the other servers; only if they are lost for goo
 
 // quorumAdvice says what to do about a member that does not serve.
 func (m *member) quorumAdvice() string {
-	for _, other := range m.instance.Server.Cluster().Members() {
-		if other.ID != m.instance.Server.MemberID() && !other.IsLearner {
+	for _, other := range m.instance.Load().Server.Cluster().Members() {
+		if other.ID != m.instance.Load().Server.MemberID() && !other.IsLearner {
 			return lostQuorumAdvice
 		}
 	}

@@ -31,7 +31,8 @@ func TestNoPassingFaultAdvisesAReset(t *testing.T) {
 	if err := e.awaitReady(t.Context(), func() error { return nil }); err != nil {
 		t.Fatal(err)
 	}
-	m := &member{dir: dir, instance: e}
+	m := &member{dir: dir}
+	m.instance.Store(e)
 	advice := []string{m.quorumAdvice()}
 	for _, cause := range []error{
 		errors.New("error scanning unapplied entries [1, 167): requested index is unavailable due to compaction"),

@@ -54,11 +54,7 @@ func newClient(endpoints []string, tlsConfig *tls.Config) (*clientv3.Client, err
 }
 
 func leafTLS(leaf *pki.Leaf) *tls.Config {
-	return &tls.Config{
-		MinVersion:           tls.VersionTLS12,
-		RootCAs:              leaf.CA.Pool(),
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return leaf.Certificate(), nil },
-	}
+	return pki.LocalTLS(leaf.CA.Pool, func() (*tls.Certificate, error) { return leaf.Certificate(), nil })
 }
 
 func externalClient(cfg *config.Config) (*clientv3.Client, error) {

@@ -24,10 +24,10 @@ func (s *Store) WithDatabase(ctx context.Context, use func(db Database, current 
 	current := read(confirming, m.client) == nil
 	m.database.RLock()
 	defer m.database.RUnlock()
-	if err := context.Cause(m.instance.alive); err != nil {
+	if err := context.Cause(m.instance.Load().alive); err != nil {
 		return err
 	}
-	view := m.instance.Server.Backend().Snapshot()
+	view := m.instance.Load().Server.Backend().Snapshot()
 	defer view.Close()
 	return use(view, current)
 }

@@ -1,6 +1,7 @@
 package datastore
 
 import (
+	"crypto/x509"
 	"flag"
 	"net/netip"
 	"net/url"
@@ -88,6 +89,10 @@ func localEndpoint(ec *embed.Config) string {
 
 // certificates are the embedded member's.
 type certificates struct{ server, peer, client *pki.Leaf }
+
+func (c certificates) roots() [2]*x509.CertPool {
+	return [2]*x509.CertPool{c.server.CA.Pool(), c.peer.CA.Pool()}
+}
 
 // secure issues the member's certificates and has etcd demand one of everybody else.
 func secure(ec *embed.Config, keeper *pki.Keeper, cas *pki.Authorities) (c certificates, err error) {

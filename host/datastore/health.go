@@ -40,7 +40,7 @@ func (s *Store) Report(ctx context.Context) []health.Item {
 		detail := fmt.Sprintf("%s, %s of %s", member.Role, humanize.IBytes(uint64(member.DBSize)), humanize.IBytes(uint64(max(m.quota(), 0))))
 		items = append(items, health.Item{Name: cmp.Or(member.Name, member.PeerURL), Detail: cmp.Or(member.Problem, detail), Healthy: member.Healthy})
 	}
-	for _, alarm := range m.instance.Server.Alarms() {
+	for _, alarm := range m.instance.Load().Server.Alarms() {
 		items = append(items, health.Item{Name: "alarm " + alarm.Alarm.String(), Detail: m.alarmAdvice(alarm)})
 	}
 	return items
@@ -48,7 +48,7 @@ func (s *Store) Report(ctx context.Context) []health.Item {
 
 func (m *member) alarmAdvice(alarm *pb.AlarmMember) string {
 	who := "a member"
-	if member := m.instance.Server.Cluster().Member(types.ID(alarm.MemberID)); member != nil {
+	if member := m.instance.Load().Server.Cluster().Member(types.ID(alarm.MemberID)); member != nil {
 		who = member.Name
 	}
 	if alarm.Alarm == pb.AlarmType_NOSPACE {
@@ -101,5 +101,5 @@ func (s *Store) Collect(out chan<- prometheus.Metric) {
 	}
 	gauge(leaderMetric, leaders)
 	gauge(quotaMetric, m.quota())
-	gauge(alarmsMetric, int64(len(m.instance.Server.Alarms())))
+	gauge(alarmsMetric, int64(len(m.instance.Load().Server.Alarms())))
 }

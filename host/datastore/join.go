@@ -115,8 +115,8 @@ func (m *member) removeFormerSelf(ctx context.Context, remote *clientv3.Client, 
 
 // joinAgain starts over after an eviction. A learner holds nothing that the voters lack, but it may have been one of them by then.
 func (m *member) joinAgain(ctx context.Context) error {
-	if m.instance != nil {
-		if err := m.instance.close(ctx); err != nil {
+	if m.instance.Load() != nil {
+		if err := m.instance.Load().close(ctx); err != nil {
 			return err
 		}
 	}
@@ -126,7 +126,8 @@ func (m *member) joinAgain(ctx context.Context) error {
 	}
 	m.log.Warn("This server was evicted from etcd during its last attempt to join; joining again", "kept", old)
 	peers := m.state.Peers
-	m.instance, m.state = nil, state{}
+	m.instance.Store(nil)
+	m.state = state{}
 	if err := errors.Join(atomicfile.SyncDir(m.dir.DB()), m.join(ctx, peers)); err != nil {
 		return err
 	}
@@ -135,7 +136,7 @@ func (m *member) joinAgain(ctx context.Context) error {
 
 // promote asks for a vote. The leader grants it once this member has caught up.
 func (m *member) promote(ctx context.Context) error {
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	err := waitFor(ctx, m.log, "Waiting to catch up with the etcd leader", func(ctx context.Context) error {
 		if !server.IsLearner() {
 			return nil
@@ -158,7 +159,7 @@ func (m *member) promote(ctx context.Context) error {
 
 func (m *member) voterEndpoints() []string {
 	var endpoints []string
-	for _, voter := range m.instance.Server.Cluster().Members() {
+	for _, voter := range m.instance.Load().Server.Cluster().Members() {
 		if !voter.IsLearner {
 			endpoints = append(endpoints, voter.ClientURLs...)
 		}

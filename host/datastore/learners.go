@@ -34,7 +34,7 @@ func (w learnerProgress) evictionReason(now time.Time) string {
 
 // evictLearners has etcd's leader remove a stuck learner, which would block every later join.
 func (m *member) evictLearners(ctx context.Context) {
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	learners := map[types.ID]learnerProgress{}
 	for background.Pause(ctx, time.Second) {
 		before := learners
@@ -60,13 +60,13 @@ func (m *member) evictLearners(ctx context.Context) {
 
 func (m *member) evict(ctx context.Context, id types.ID, why string) {
 	// The probe took time, in which it may have been promoted.
-	learner := m.instance.Server.Cluster().Member(id)
+	learner := m.instance.Load().Server.Cluster().Member(id)
 	if learner == nil || !learner.IsLearner {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	if _, err := m.instance.Server.RemoveMember(ctx, uint64(id)); err != nil {
+	if _, err := m.instance.Load().Server.RemoveMember(ctx, uint64(id)); err != nil {
 		m.log.Warn("Cannot evict a stuck etcd learner; trying again", "url", learner.PeerURLs[0], "error", err)
 		return
 	}

@@ -40,7 +40,7 @@ func needsDefragmenting(size, inUse, quota int64) bool {
 
 // maintain clears the alarms whose cause it can remove, and gives wasted space back.
 func (m *member) maintain(ctx context.Context) {
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	alarms := server.Alarms()
 	for _, alarm := range alarms {
 		var err error
@@ -76,7 +76,7 @@ func (m *member) disarm(ctx context.Context, alarm *pb.AlarmMember) error {
 
 // freeSpace drops the history, since the API server cannot: its own compaction begins with a write.
 func (m *member) freeSpace(ctx context.Context, alarm *pb.AlarmMember) error {
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	compacting, cancel := context.WithTimeout(ctx, compactWait)
 	defer cancel()
 	if _, err := m.client.Compact(compacting, server.KV().Rev(), clientv3.WithCompactPhysical()); err != nil && !errors.Is(err, rpctypes.ErrCompacted) {
@@ -107,7 +107,7 @@ func (m *member) defragmentInTurn(ctx context.Context) error {
 		return err
 	}
 	defer unlock()
-	if err := m.instance.Server.TryTransferLeadershipOnShutdown(); err != nil {
+	if err := m.instance.Load().Server.TryTransferLeadershipOnShutdown(); err != nil {
 		return err
 	}
 	return m.defragment()
@@ -118,7 +118,7 @@ func (m *member) defragment() error {
 		return nil // a snapshot is being saved; the next round comes soon
 	}
 	defer m.database.Unlock()
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	before, began := server.Backend().Size(), time.Now()
 	if err := etcdfile.NeedSpace(m.dir.Etcd(), server.Backend().SizeInUse()*5/4); err != nil {
 		return err

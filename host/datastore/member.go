@@ -2,6 +2,7 @@ package datastore
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -31,8 +32,11 @@ type member struct {
 	client *clientv3.Client
 	log    *slog.Logger
 
-	instance *instance // set by start
-	state    state     // as on disk; used by start, then by supervise alone
+	instance atomic.Pointer[instance] // set by start, and by each restart
+	state    state                    // as on disk; used by start, then by supervise alone
+	trusted  [2]*x509.CertPool        // what the instance trusts; used as state is
+	// reloads takes a channel that is closed once the instance trusts the present CAs.
+	reloads chan chan<- struct{}
 	// lastProbe is the latest result of probeMembers, and nil until the member has started.
 	lastProbe atomic.Pointer[[]Member]
 	// database is held for reading by a snapshot. A defragmentation that met one would stall every request until it ended.
@@ -42,7 +46,7 @@ type member struct {
 }
 
 func newMember(cfg *config.Config, p Params) (m *member, err error) {
-	m = &member{dir: p.Dir, log: p.Log}
+	m = &member{dir: p.Dir, log: p.Log, reloads: make(chan chan<- struct{})}
 	var warnings []string
 	if m.config, warnings, err = memberConfig(cfg, p.Dir, p.Node); err != nil {
 		return nil, err
@@ -116,12 +120,15 @@ func (m *member) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if m.instance, err = startInstance(ctx, *m.config, m.log); err != nil {
+	m.trusted = m.certs.roots()
+	started, err := startInstance(ctx, *m.config, m.log)
+	if err != nil {
 		return err
 	}
-	ctx, cancel := endingWith(ctx, m.instance.alive)
+	m.instance.Store(started)
+	ctx, cancel := endingWith(ctx, m.instance.Load().alive)
 	defer cancel()
-	err = m.instance.awaitReady(ctx, func() error {
+	err = m.instance.Load().awaitReady(ctx, func() error {
 		// A learner that has received nothing yet knows no peer that could tell it of its eviction.
 		if m.state.Joining && m.confirmRemoval(ctx) {
 			return errRemoved
@@ -133,7 +140,7 @@ func (m *member) run(ctx context.Context) error {
 		}
 		return m.checkGeneration(ctx)
 	})
-	if err == nil && m.instance.Server.IsLearner() {
+	if err == nil && m.instance.Load().Server.IsLearner() {
 		err = m.promote(ctx)
 	}
 	if err != nil {
@@ -143,7 +150,7 @@ func (m *member) run(ctx context.Context) error {
 	m.maintain(ctx)
 	var generation Generation
 	err = waitFor(ctx, m.log, "Waiting for a quorum of etcd: "+m.quorumAdvice(), func(ctx context.Context) (err error) {
-		generation, err = ensureGeneration(ctx, m.client, m.instance.Server.Cluster().ID().String(), m.config.Name, m.state.Generation)
+		generation, err = ensureGeneration(ctx, m.client, m.instance.Load().Server.Cluster().ID().String(), m.config.Name, m.state.Generation)
 		return unlessTransient(err)
 	})
 	if err != nil {
@@ -155,9 +162,9 @@ func (m *member) run(ctx context.Context) error {
 	return m.rememberPeers()
 }
 
-// supervise probes and maintains a started member. It returns why the server must stop, or ctx's cause.
-func (m *member) supervise(ctx context.Context) error {
-	ctx, cancel := endingWith(ctx, m.instance.alive)
+// superviseInstance probes and maintains etcd. It returns a request for which etcd must restart, or else what supervise does.
+func (m *member) superviseInstance(ctx context.Context) (chan<- struct{}, error) {
+	ctx, cancel := endingWith(ctx, m.instance.Load().alive)
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	defer cancel()
@@ -167,24 +174,33 @@ func (m *member) supervise(ctx context.Context) error {
 			m.maintain(ctx)
 		}
 	})
-	for background.Pause(ctx, probeEvery) {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil, m.addAdvice(ctx, context.Cause(ctx))
+		case done := <-m.reloads:
+			if now := m.certs.roots(); !slices.EqualFunc(now[:], m.trusted[:], (*x509.CertPool).Equal) {
+				return done, nil
+			}
+			close(done)
+		case <-time.After(probeEvery):
+		}
 		m.lastProbe.Store(new(m.probeMembers(ctx)))
 		for _, other := range *m.lastProbe.Load() {
 			if other.generation.supersedes(m.state.Generation) {
-				return m.disable(m.superseded(other.generation))
+				return nil, m.disable(m.superseded(other.generation))
 			}
 		}
 		if err := m.rememberPeers(); err != nil {
 			m.log.Warn("Cannot record the other etcd members", "error", err)
 		}
 	}
-	return m.addAdvice(ctx, context.Cause(ctx))
 }
 
 func (m *member) rememberPeers() error {
 	var peers []string
-	for _, other := range m.instance.Server.Cluster().Members() {
-		if other.ID != m.instance.Server.MemberID() {
+	for _, other := range m.instance.Load().Server.Cluster().Members() {
+		if other.ID != m.instance.Load().Server.MemberID() {
 			peers = append(peers, other.ClientURLs...)
 		}
 	}
@@ -195,10 +211,10 @@ func (m *member) rememberPeers() error {
 // confirmRemoval is needed because etcd also takes itself for removed when it
 // reaches a new member at the address of one that it still knows.
 func (m *member) confirmRemoval(ctx context.Context) bool {
-	if m.instance == nil {
+	if m.instance.Load() == nil {
 		return false
 	}
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	if server.IsIDRemoved(uint64(server.MemberID())) {
 		return true
 	}

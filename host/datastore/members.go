@@ -79,7 +79,7 @@ func (s *Store) Members(ctx context.Context) ([]Member, error) {
 func (m *member) probeMembers(ctx context.Context) []Member {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	server := m.instance.Server
+	server := m.instance.Load().Server
 	known := server.Cluster().Members()
 	members := make([]Member, len(known))
 	var probes sync.WaitGroup
@@ -118,7 +118,7 @@ func (m *member) probe(ctx context.Context, member *Member, endpoints []string) 
 	if err != nil {
 		return fmt.Errorf("does not answer: %s", status.Convert(err).Message())
 	}
-	if resp.Header.MemberId != uint64(member.id) || resp.Header.ClusterId != uint64(m.instance.Server.Cluster().ID()) {
+	if resp.Header.MemberId != uint64(member.id) || resp.Header.ClusterId != uint64(m.instance.Load().Server.Cluster().ID()) {
 		member.generation, _ = readGeneration(ctx, client) // if this fails, the next probe asks again
 		return errors.New("another etcd member answers at its address")
 	}
@@ -149,7 +149,7 @@ func (s *Store) Remove(ctx context.Context, nameOrID string) (Member, error) {
 			return backoff.Permanent(err)
 		}
 		if target = chosen; target.Self {
-			_ = m.instance.Server.TryTransferLeadershipOnShutdown() // it only spares the others an election
+			_ = m.instance.Load().Server.TryTransferLeadershipOnShutdown() // it only spares the others an election
 		}
 		_, err = m.client.MemberRemove(ctx, uint64(target.id))
 		if errors.Is(err, rpctypes.ErrMemberNotFound) {

@@ -59,7 +59,7 @@ func (d *memberRemover) deleted(node *corev1.Node) {
 	if _, isServer := node.Labels[RoleLabel]; !isServer || err != nil {
 		return
 	}
-	for _, member := range m.instance.Server.Cluster().Members() {
+	for _, member := range m.instance.Load().Server.Cluster().Members() {
 		if member.Name == node.Name {
 			d.mu.Lock()
 			d.pending[node.Name] = nodeDeletion{node: node, memberID: member.ID.String(), at: time.Now()}

@@ -159,8 +159,8 @@ func (s *Store) Stop(ctx context.Context) error {
 		return err
 	}
 	_ = s.client.Close() // its error only says that it is closed
-	if s.member == nil || s.member.instance == nil {
+	if s.member == nil || s.member.instance.Load() == nil {
 		return nil
 	}
-	return s.member.instance.close(ctx)
+	return s.member.instance.Load().close(ctx)
 }

@@ -29,6 +29,8 @@ const Token = "a-test-token"
 type Server struct {
 	*datastore.Store // nil while stopped
 	Identity         *bootstrap.Identity
+	Authorities      *pki.Authorities
+	Keeper           *pki.Keeper
 	Dir              datadir.Dir
 	Log              *slog.Logger
 	// Args are flags of postern server. Changes take effect at the next Start.
@@ -97,7 +99,7 @@ func (s *Server) Start(t testing.TB) error {
 	if err := store.Start(ctx); err != nil {
 		return err
 	}
-	s.Store, s.Identity = store, p.Identity
+	s.Store, s.Identity, s.Authorities, s.Keeper = store, p.Identity, p.Authorities, p.Keeper
 	return nil
 }
 
