@@ -30,6 +30,8 @@ type Settings struct {
 	ClusterCIDRs []netip.Prefix `json:"clusterCIDRs,omitempty"`
 	// Servers lists every server that an agent should hold a session to.
 	Servers []ServerInfo `json:"servers,omitempty"`
+	// Credentials grows when agents should fetch new ones. AnnounceCredentials alone sets it.
+	Credentials int `json:"credentials,omitempty"`
 }
 
 // ServerInfo names a server.

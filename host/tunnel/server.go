@@ -143,9 +143,22 @@ func (s *Server) awaitStreams(ctx context.Context) {
 // Announce gives settings to every agent, now and when it connects.
 func (s *Server) Announce(settings Settings) {
 	settings.ClusterCIDRs, settings.Servers = slices.Clone(settings.ClusterCIDRs), slices.Clone(settings.Servers)
+	s.announce(func(now *Settings) {
+		settings.Credentials = now.Credentials
+		*now = settings
+	})
+}
+
+// AnnounceCredentials sets Settings.Credentials.
+func (s *Server) AnnounceCredentials(version int) {
+	s.announce(func(now *Settings) { now.Credentials = version })
+}
+
+func (s *Server) announce(change func(*Settings)) {
 	s.mu.Lock()
-	old := s.welcome
-	if old.Generation > 0 && old.Settings.Mode == settings.Mode &&
+	old, settings := s.welcome, s.welcome.Settings
+	change(&settings)
+	if old.Generation > 0 && old.Settings.Mode == settings.Mode && old.Settings.Credentials == settings.Credentials &&
 		slices.Equal(old.Settings.ClusterCIDRs, settings.ClusterCIDRs) && slices.Equal(old.Settings.Servers, settings.Servers) {
 		s.mu.Unlock()
 		return
