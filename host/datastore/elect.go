@@ -2,64 +2,40 @@ package datastore
 
 import (
 	"context"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
+	"github.com/postern-project/postern/host/internal/etcdlease"
 	"github.com/postern-project/postern/host/internal/retry"
 )
 
-const (
-	leaderPrefix = "/postern/leader"
-	// sessionTTL is how long a dead server keeps its leadership and its published settings.
-	sessionTTL = 10 * time.Second
-)
-
-// newSession returns a lease that is kept alive, and a function that gives it up without waiting long for a quorum.
-func newSession(ctx context.Context, client *clientv3.Client) (*concurrency.Session, func(), error) {
-	granting, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	lease, err := client.Grant(granting, int64(sessionTTL.Seconds()))
-	if err != nil {
-		return nil, nil, err
-	}
-	session, err := concurrency.NewSession(client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
-	if err != nil {
-		return nil, nil, err
-	}
-	return session, func() {
-		session.Orphan()
-		revoking, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		_, _ = client.Revoke(revoking, lease.ID) // or else it expires
-	}, nil
-}
+const leaderPrefix = "/postern/leader"
 
 // tryLock takes a lock of the whole cluster, or fails with concurrency.ErrLocked.
 func tryLock(ctx context.Context, client *clientv3.Client, name string) (unlock func(), err error) {
-	session, release, err := newSession(ctx, client)
+	lease, err := etcdlease.Hold(ctx, client)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	if err := concurrency.NewMutex(session, name).TryLock(ctx); err != nil {
-		release()
+	if err := concurrency.NewMutex(lease.Session, name).TryLock(ctx); err != nil {
+		lease.Close()
 		return nil, err
 	}
-	return release, nil
+	return lease.Close, nil
 }
 
 // withSessions calls work for one session after another until ctx ends. Work's context ends with its session.
 func (s *Store) withSessions(ctx context.Context, work func(context.Context, *concurrency.Session)) {
 	_ = retry.Do(ctx, retry.Policy{Pause: retryEvery}, func() error {
-		session, release, err := newSession(ctx, s.client)
+		lease, err := etcdlease.Hold(ctx, s.client)
 		if err != nil {
 			return err // no quorum, which the health report shows
 		}
-		defer release()
-		work(session.Ctx(), session)
+		defer lease.Close()
+		work(lease.Ctx(), lease.Session)
 		return concurrency.ErrSessionExpired
 	})
 }

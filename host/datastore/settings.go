@@ -16,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/etcdlease"
 )
 
 const (
@@ -33,7 +34,7 @@ const (
 func (s *Store) checkSettings(ctx context.Context) error {
 	ours := bootstrap.SettingsOf(s.live.Current())
 	// Servers that stopped without a quorum left their records behind. Those get the time to expire.
-	deadline := time.Now().Add(2 * sessionTTL)
+	deadline := time.Now().Add(2 * etcdlease.TTL)
 	return waitFor(ctx, s.log, "Waiting for servers with different settings to stop", func(ctx context.Context) error {
 		resp, err := s.client.Get(ctx, settingsPrefix, clientv3.WithPrefix())
 		if err != nil {

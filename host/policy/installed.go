@@ -13,6 +13,7 @@ import (
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/etcdlease"
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/policy/internal/artifact"
@@ -122,22 +123,22 @@ func (c *cluster) read(ctx context.Context, v store.Version) (installed, error) 
 // publish keeps this server's report in the datastore until ctx ends.
 func (c *cluster) publish(ctx context.Context) {
 	_, _ = retry.Until(ctx, retry.Policy{Pause: time.Second}, func() (struct{}, error) {
-		session, err := c.store.Session(ctx)
+		lease, err := c.store.Lease(ctx)
 		if err != nil {
 			return struct{}{}, err
 		}
-		defer session.Close()
+		defer lease.Close()
 		for published := (*Report)(nil); ; {
 			if report := c.chain.Report(); report != nil && !reflect.DeepEqual(report, published) {
-				if err := c.reports.Put(ctx, c.servers.Self(), *report, clientv3.WithLease(session.Lease())); err != nil {
+				if err := c.reports.Put(ctx, c.servers.Self(), *report, clientv3.WithLease(lease.Lease())); err != nil {
 					return struct{}{}, err
 				}
 				published = report
 			}
 			select {
 			case <-c.chain.scanned:
-			case <-session.Done():
-				return struct{}{}, errors.New("the lease ran out")
+			case <-lease.Done():
+				return struct{}{}, etcdlease.ErrLost
 			case <-ctx.Done():
 				return struct{}{}, nil
 			}

@@ -3,7 +3,6 @@ package roster
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -13,14 +12,12 @@ import (
 
 	"github.com/postern-project/postern/host/controlplane"
 	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/internal/etcdlease"
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
 )
-
-// leaseSeconds is how long a server that has died stays listed.
-const leaseSeconds = 10
 
 // Roster lists each server for as long as it renews a lease in etcd.
 type Roster struct {
@@ -61,26 +58,14 @@ func (r *Roster) Run(ctx context.Context) {
 }
 
 func (r *Roster) hold(ctx context.Context) error {
-	granting, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	lease, err := r.client.Grant(granting, leaseSeconds)
+	lease, err := etcdlease.Hold(ctx, r.client)
 	if err != nil {
 		return err
 	}
-	if err := r.servers.Put(ctx, r.self.ID, r.self, clientv3.WithLease(lease.ID)); err != nil {
+	defer lease.Close()
+	if err := r.servers.Put(ctx, r.self.ID, r.self, clientv3.WithLease(lease.Lease())); err != nil {
 		return err
 	}
-	renewals, err := r.client.KeepAlive(ctx, lease.ID)
-	if err != nil {
-		return err
-	}
-	for range renewals { //nolint:revive // the channel closes when the lease is lost
-	}
-	if ctx.Err() == nil {
-		return errors.New("the lease was lost")
-	}
-	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-	defer cancel()
-	_, err = r.client.Revoke(leaving, lease.ID)
-	return err
+	<-lease.Done()
+	return etcdlease.ErrLost
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/postern-project/postern/host/internal/hostaddr"
 )
 
 const (
@@ -113,12 +115,9 @@ func (p *pendingSet) remove(entry *pendingConn) {
 	p.size.Dec()
 }
 
-// sourceOf takes an IPv6 /64 for one source, since one host may own it all.
 func sourceOf(addr net.Addr) string {
 	tcp, _ := addr.(*net.TCPAddr)
-	ip := tcp.AddrPort().Addr().Unmap()
-	source, _ := ip.Prefix(min(ip.BitLen(), 64))
-	return source.String()
+	return hostaddr.Source(tcp.AddrPort().Addr()).String()
 }
 
 type connKey struct{}

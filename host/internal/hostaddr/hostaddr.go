@@ -1,4 +1,4 @@
-// Package hostaddr finds this machine's own addresses.
+// Package hostaddr finds this machine's own addresses, and says which addresses are one client.
 package hostaddr
 
 import (
@@ -78,4 +78,11 @@ func usable(raw net.IP) (netip.Addr, bool) {
 	ip, ok := netip.AddrFromSlice(raw)
 	ip = ip.Unmap()
 	return ip, ok && ip.IsGlobalUnicast()
+}
+
+// Source returns the addresses that count as one client with ip, since one IPv6 host may own a whole /64.
+func Source(ip netip.Addr) netip.Prefix {
+	ip = ip.Unmap()
+	source, _ := ip.Prefix(min(ip.BitLen(), 64)) // the length fits the address
+	return source
 }

@@ -14,14 +14,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/etcdlease"
 	"github.com/postern-project/postern/host/internal/retry"
 	"github.com/postern-project/postern/host/mirror"
-)
-
-const (
-	// leaseSeconds is how long the report of a server that has died stays.
-	leaseSeconds = 10
-	callTimeout  = 5 * time.Second
 )
 
 // A Topic is one kind of change. Its text is in messages: "server b is too old for TOPIC".
@@ -96,32 +91,21 @@ func (s *Servers) Run(ctx context.Context) {
 }
 
 func (s *Servers) publish(ctx context.Context) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	granting, done := context.WithTimeout(ctx, callTimeout)
-	defer done()
-	lease, err := s.client.Grant(granting, leaseSeconds)
+	lease, err := etcdlease.Hold(ctx, s.client)
 	if err != nil {
 		return err
 	}
-	defer func() {
-		leaving, done := context.WithTimeout(context.WithoutCancel(ctx), 500*time.Millisecond)
-		defer done()
-		_, _ = s.client.Revoke(leaving, lease.ID) // or else it expires
-	}()
-	renewals, err := s.client.KeepAlive(ctx, lease.ID)
+	defer lease.Close()
 	background.Wake(s.changed)
 	for err == nil {
 		select {
-		case _, alive := <-renewals:
-			if !alive {
-				return errors.New("the lease was lost")
-			}
+		case <-lease.Done():
+			return etcdlease.ErrLost
 		case <-s.changed:
 			s.mu.Lock()
 			own := maps.Clone(s.own)
 			s.mu.Unlock()
-			err = s.reports.Put(ctx, s.self, own, clientv3.WithLease(lease.ID))
+			err = s.reports.Put(ctx, s.self, own, clientv3.WithLease(lease.Lease()))
 		}
 	}
 	return err

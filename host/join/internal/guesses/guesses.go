@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/hostaddr"
 )
 
 // An address may try Burst wrong tokens at once, and then one a second.
@@ -57,9 +58,7 @@ func (g *Limiter) Begin(ctx context.Context, remote string) (settle func(wrong b
 
 func (g *Limiter) source(remote string) *source {
 	address, _ := netip.ParseAddrPort(remote)
-	ip := address.Addr().Unmap()
-	// One IPv6 host commonly has a whole /64.
-	key, _ := ip.Prefix(min(ip.BitLen(), 64))
+	key := hostaddr.Source(address.Addr())
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if s, ok := g.sources[key]; ok {

@@ -20,6 +20,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
+	"github.com/postern-project/postern/host/internal/etcdlease"
 	"github.com/postern-project/postern/host/mirror"
 )
 
@@ -38,8 +39,7 @@ const (
 	// maxBytes keeps policies far from etcd's quota, at which the cluster stops taking writes.
 	maxBytes = 256 << 20
 
-	leaseSeconds = 10
-	callTimeout  = 10 * time.Second
+	callTimeout = 10 * time.Second
 )
 
 // ErrDamaged means that reading again will not help.
@@ -115,16 +115,13 @@ func unavailable(err error) error {
 	return fmt.Errorf("the datastore does not answer (%w); see postern status", err)
 }
 
-// Session returns a lease that is renewed until it is closed. It does not hang without a quorum.
-func (s *Store) Session(ctx context.Context) (*concurrency.Session, error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	lease, err := s.client.Grant(ctx, leaseSeconds)
+// Lease returns a lease that is renewed until it is closed, or ctx ends.
+func (s *Store) Lease(ctx context.Context) (etcdlease.Lease, error) {
+	lease, err := etcdlease.Hold(ctx, s.client)
 	if err != nil {
-		return nil, unavailable(err)
+		return lease, unavailable(err)
 	}
-	// The TTL given here only bounds the wait in Close.
-	return concurrency.NewSession(s.client, concurrency.WithLease(lease.ID), concurrency.WithTTL(2))
+	return lease, nil
 }
 
 // A Change is the sole right to write, across all servers. Every write checks that it still holds.
@@ -132,19 +129,19 @@ type Change struct {
 	// History is the module's, as it was when the change began.
 	History History
 
-	store   *Store
-	session *concurrency.Session
-	lock    *concurrency.Mutex
-	all     map[string]mirror.Entry[History]
+	store *Store
+	lease etcdlease.Lease
+	lock  *concurrency.Mutex
+	all   map[string]mirror.Entry[History]
 }
 
 // Change waits for other changes to end, and begins one to a module. Close it.
 func (s *Store) Change(ctx context.Context, name string) (*Change, error) {
-	session, err := s.Session(ctx)
+	lease, err := s.Lease(context.WithoutCancel(ctx)) // Close ends it
 	if err != nil {
 		return nil, err
 	}
-	c := &Change{store: s, session: session, lock: concurrency.NewMutex(session, lockPrefix)}
+	c := &Change{store: s, lease: lease, lock: concurrency.NewMutex(lease.Session, lockPrefix)}
 	if err = c.lock.Lock(ctx); err == nil {
 		c.all, _, err = s.Histories.FetchAll(ctx)
 	}
@@ -157,7 +154,7 @@ func (s *Store) Change(ctx context.Context, name string) (*Change, error) {
 }
 
 // Close lets the next change begin. If etcd is not reached, the lease runs out instead.
-func (c *Change) Close() { _ = c.session.Close() }
+func (c *Change) Close() { c.lease.Close() }
 
 // Append makes v the version in force, and gives it its number and time. stored
 // is nil for a removal, and for bytes that an earlier version names.
