@@ -26,6 +26,7 @@ type Proxy struct {
 	router *Router
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
+	local  sync.Map // target to *localListener
 
 	mu      sync.Mutex // orders additions to running before Close's wait
 	running sync.WaitGroup
@@ -97,6 +98,10 @@ func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
 		return
 	}
 	_ = client.SetDeadline(time.Time{})
+	if l, ok := p.local.Load(request.target); ok && caller == sdk.CallerCluster {
+		l.(*localListener).serve(client)
+		return
+	}
 	if p.router.debugging(p.ctx) {
 		p.router.log.Debug("Tunnel server handing " + request.proto + " CONNECT request for //" + plaintext.Line(request.target, maxRecorded) + " from " + name)
 	}
