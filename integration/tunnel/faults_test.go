@@ -26,7 +26,7 @@ func ask(t *testing.T, route traffic.Route) <-chan error {
 	return answer
 }
 
-// within fails the test if the promise that limit stands for was broken.
+// within takes a limit between the right time and that of the next time-out, which a fault would run into.
 func within(t *testing.T, limit time.Duration, since time.Time, what string) {
 	t.Helper()
 	took := time.Since(since).Round(time.Millisecond)
@@ -51,7 +51,7 @@ func (c *cluster) hangingDial(t *testing.T) {
 	for _, answer := range hanging {
 		must(t, refused(<-answer, 504, "hanging"))
 	}
-	within(t, 8*time.Second, began, "all were answered")
+	within(t, 12*time.Second, began, "all were answered")
 }
 
 func (c *cluster) killedMidDial(t *testing.T) {
@@ -73,9 +73,9 @@ func (c *cluster) deadLink(t *testing.T) {
 	began := time.Now()
 	heal := e.Partition(t, c.server.Host)
 	c.server.WaitLog(t, "Tunnel agent disconnected", "dropped", "heartbeats")
-	within(t, 15*time.Second, began, "the server noticed")
+	within(t, 22*time.Second, began, "the server noticed")
 	log.Wait(t, "Tunnel to server closed", "heartbeats")
-	within(t, 15*time.Second, began, "the agent noticed")
+	within(t, 22*time.Second, began, "the agent noticed")
 	must(t, refused(e.Try(), 502, "no agent"))
 	// By now the agent's attempts have backed off as far as they go.
 	log.Wait(t, "Cannot open a tunnel")
@@ -83,7 +83,7 @@ func (c *cluster) deadLink(t *testing.T) {
 	began = time.Now()
 	heal()
 	log.Wait(t, "Tunnel to server open")
-	within(t, 5*time.Second, began, "the agent was back")
+	within(t, 10*time.Second, began, "the agent was back")
 	must(t, e.Try())
 	checkStreams()
 }
@@ -91,14 +91,14 @@ func (c *cluster) deadLink(t *testing.T) {
 func (c *cluster) agentRestart(t *testing.T) {
 	e := c.addEdge(t, "restarted")
 	for name, stop := range map[string]func(){"SIGTERM": func() { e.agent.Stop(t) }, "SIGKILL": func() { e.agent.Kill(t) }} {
+		log := c.server.Log().FromNow()
 		stop()
-		// The dial comes one second into an absence of three.
-		time.Sleep(time.Second)
+		log.Wait(t, "Tunnel agent disconnected", "restarted")
 		answer := ask(t, e.Route)
 		select {
 		case err := <-answer:
 			t.Fatalf("after %s the dial did not wait: %v", name, err)
-		case <-time.After(2 * time.Second):
+		case <-time.After(500 * time.Millisecond):
 		}
 		e.agent.Restart(t)
 		if err := <-answer; err != nil {

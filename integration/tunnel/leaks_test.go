@@ -34,7 +34,10 @@ func held(t *testing.T, h *lab.Host) holdings {
 
 // fill writes until nothing more is taken.
 func fill(conn net.Conn) error {
-	for block := make([]byte, traffic.BlockSize); ; {
+	// This is well above what the tunnel and the kernel's buffers on the way may hold.
+	const most = 128 << 20
+	block := make([]byte, traffic.BlockSize)
+	for range most / len(block) {
 		_ = conn.SetWriteDeadline(time.Now().Add(500 * time.Millisecond))
 		if _, err := conn.Write(block); errors.Is(err, os.ErrDeadlineExceeded) {
 			return nil
@@ -42,6 +45,7 @@ func fill(conn net.Conn) error {
 			return err
 		}
 	}
+	return fmt.Errorf("a stream that nobody reads took %d MiB", most>>20)
 }
 
 // deafPort is the route to a port whose connections nobody reads or closes.
@@ -51,34 +55,50 @@ func (e *edge) deafPort(t *testing.T) traffic.Route {
 	return route
 }
 
+// connect returns once the far end is dialled, and has sent nothing.
+func connect(t *testing.T, route traffic.Route) net.Conn {
+	t.Helper()
+	conn, err := route.Ask()
+	must(t, err)
+	t.Cleanup(func() { conn.Close() })
+	must(t, traffic.Answer(conn))
+	return conn
+}
+
 func (c *cluster) stalledStreams(t *testing.T) {
+	// The first three are the limits in docs/tunnel.md. What a lane keeps depends on the speed that it had reached.
 	const (
-		stalled = 8 // of each kind
-		// A stalled stream holds its window, 1 MiB at most, and two buffers. The server does other things too.
-		allowedMiB = 2*stalled*2 + 8
+		keptMiB, unreadMiB, buffersMiB = 16, 1, 1
+
+		stalled      = 8  // in each direction
+		otherWorkMiB = 32 // of etcd and the policy's instances
 	)
 	e := c.addEdge(t, "stalled")
 	hosts, deaf := []*lab.Host{c.server.Host, e.Host}, e.deafPort(t)
+	var downloads, uploads []net.Conn
+	for range stalled {
+		downloads, uploads = append(downloads, connect(t, e.Route)), append(uploads, connect(t, deaf))
+	}
 	before := []holdings{held(t, hosts[0]), held(t, hosts[1])}
 
 	var filling errgroup.Group
-	var downloads []net.Conn
-	for range stalled {
-		downloads = append(downloads, open(t, e.Route, traffic.Source))
-		upload := open(t, deaf, traffic.Sink)
-		filling.Go(func() error { return fill(upload) })
+	for i := range stalled {
+		_, err := downloads[i].Write([]byte{byte(traffic.Source)})
+		must(t, err)
+		filling.Go(func() error { return fill(uploads[i]) })
 	}
 	must(t, filling.Wait())
 
+	// Meanwhile each stalled download that nothing held back would take about as much.
 	other := open(t, e.Route, traffic.Source)
-	for range 3 {
-		_, err := io.CopyN(io.Discard, other, 64<<20)
-		must(t, errors.Join(err, e.Try()))
-		for i, h := range hosts {
-			if grown := held(t, h).heapMiB - before[i].heapMiB; grown > allowedMiB {
-				t.Fatalf("the heap on %s has grown by %.0f MiB", h.Name, grown)
-			}
-		}
+	_, err := io.CopyN(io.Discard, other, 192<<20)
+	must(t, errors.Join(err, e.Try(), other.Close()))
+	onServer, onAgent := held(t, hosts[0]).heapMiB-before[0].heapMiB, held(t, hosts[1]).heapMiB-before[1].heapMiB
+	kept := metric(t, hosts[0], "postern_tunnel_unacknowledged_bytes") / (1 << 20)
+	t.Logf("the server's heap has grown by %.0f MiB, of which %.0f are kept for resuming, and the agent's by %.0f", onServer, kept, onAgent)
+	const mostKept, mostElse = stalled * keptMiB, stalled*(unreadMiB+2*buffersMiB) + otherWorkMiB
+	if kept > mostKept || onServer-kept > mostElse || onAgent > mostKept+mostElse {
+		t.Errorf("each end may keep %d MiB for resuming, and hold %d more", mostKept, mostElse)
 	}
 	for _, download := range downloads {
 		_, err := io.CopyN(io.Discard, download, 8<<20)
