@@ -30,6 +30,7 @@ func (h *Host) Postern(t T, args ...string) Result {
 // StartServer starts `postern server` with the host's data directory and [Token], and does not wait for it.
 func (h *Host) StartServer(t T, args ...string) *Server {
 	t.Helper()
+	h.sharePolicyCache(t)
 	p := h.Start(t, h.posternArgs(t, "server", Token, args)...)
 	cluster := h.Cluster(filepath.Join(h.DataDir, "kubeconfig.yaml"))
 	server := &Server{Process: p, Cluster: cluster}
