@@ -21,10 +21,10 @@ func init() { register(certificateCommand) }
 func certificateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "certificate",
-		Short:   "Check and renew this host's certificates",
+		Short:   "Check and renew this host's certificates, or replace the cluster's CAs",
 		Example: "  postern certificate check\n  postern certificate rotate",
 	}
-	return addClientFlags(cmd, certificateCheckCommand(), certificateRotateCommand())
+	return addClientFlags(cmd, certificateCheckCommand(), certificateRotateCommand(), certificateRotateCACommand())
 }
 
 func certificateCheckCommand() *cobra.Command {
@@ -61,7 +61,7 @@ func certificateCheckCommand() *cobra.Command {
 			if err := printList(cmd, infos, []string{"FILE", "SUBJECT", "EXPIRES", "STATE"}, rows); err != nil || faults == 0 {
 				return err
 			}
-			return fmt.Errorf("%d of %d certificates need care; starting Postern, or postern certificate rotate, renews all but the CAs", faults, len(infos))
+			return fmt.Errorf("%d of %d certificates need care; starting Postern, or postern certificate rotate, renews all but the CAs, which take postern certificate rotate-ca", faults, len(infos))
 		},
 	}
 	return addOutputFlag(cmd)

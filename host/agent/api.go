@@ -16,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/failover"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
@@ -50,19 +51,19 @@ func (n *Node) writeKubeconfigs(cfg *config.Config, address net.Addr) error {
 }
 
 func (n *Node) balancer() *failover.Balancer {
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(n.identity.Load().ca)
+	roots := func() *x509.CertPool {
+		pool := x509.NewCertPool()
+		pool.AppendCertsFromPEM(n.identity.Load().ca)
+		return pool
+	}
 	prober := &http.Client{Transport: &http.Transport{
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return supervisor.DialTCP(ctx, address)
 		},
-		TLSClientConfig: &tls.Config{
-			MinVersion: tls.VersionTLS12, RootCAs: roots, ServerName: "localhost",
-			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-				pair, err := tls.LoadX509KeyPair(n.dir.cert(join.ForKubeletClient), n.dir.key(join.ForKubeletClient))
-				return &pair, err
-			},
-		},
+		TLSClientConfig: pki.LocalTLS(roots, func() (*tls.Certificate, error) {
+			pair, err := tls.LoadX509KeyPair(n.dir.cert(join.ForKubeletClient), n.dir.key(join.ForKubeletClient))
+			return &pair, err
+		}),
 		IdleConnTimeout: time.Minute,
 	}}
 	return failover.New(failover.Options{

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -90,6 +91,7 @@ func (n *Node) enrol(ctx context.Context) error {
 	n.identity.Store(id)
 	n.mustRejoin.Store(false)
 	n.noteAdmitted()
+	background.Wake(n.stepChanged)
 	n.log.Info("Node has new certificates", "node", n.request.Node.Name, "expires", id.certificate.Leaf.NotAfter)
 	for _, f := range n.renewed {
 		f()
@@ -135,5 +137,6 @@ func (n *Node) ask(ctx context.Context, client *join.Client) (*identity, error) 
 	if id := n.identity.Load(); id != nil && string(id.ca) == string(client.CA) {
 		former = id.Servers
 	}
-	return n.dir.save(client.CA, grant, storedCluster{grant.Cluster, grant.Self, remembered(grant.Servers, former)})
+	ca := []byte(cmp.Or(grant.ServerCA, string(client.CA)))
+	return n.dir.save(ca, grant, storedCluster{grant.Cluster, grant.Self, remembered(grant.Servers, former), grant.Pins, grant.CAStep})
 }

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/postern-project/postern/host/atomicfile"
@@ -50,6 +51,9 @@ type storedCluster struct {
 	Entry join.Server `json:"entry"`
 	// Servers holds the live ones first, and then some that were.
 	Servers []join.Server `json:"servers"`
+	// Pins and CAStep are those of the latest join.Grant.
+	Pins   []string `json:"pins,omitempty"`
+	CAStep pki.Step `json:"caStep,omitempty"`
 }
 
 // identity is a node's membership of a cluster. It is replaced, never changed.
@@ -57,6 +61,11 @@ type identity struct {
 	storedCluster
 	ca          []byte
 	certificate *tls.Certificate
+}
+
+// fits reports whether the token may be this cluster's. Its pin may be from before a rotation of the CAs.
+func (id *identity) fits(t token.Token) bool {
+	return t.CAHash == "" || t.CAHash == token.HashCA(id.ca) || slices.Contains(id.Pins, t.CAHash)
 }
 
 func (d identityDir) load() (*identity, error) {

@@ -13,6 +13,7 @@ import (
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -64,6 +65,7 @@ func (l *Link) Prepare() {
 		OnSettings: func(settings tunnel.Settings) {
 			l.authorizer.Apply(settings)
 			n.noteServers(settings.Servers)
+			n.noteStep(pki.Step(settings.Credentials))
 			told()
 		},
 		OnRejected: func(error) { background.Wake(n.rejected) },

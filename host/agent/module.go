@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/pki"
 )
 
 // Module joins at start, and then holds the tunnels and the local API address. It needs Options.
@@ -27,6 +28,8 @@ var Module = fx.Module("agent",
 
 func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link) {
 	var local net.Listener
+	var step pki.Step
+	balancer := n.balancer()
 	joining := startup.Add(lc, startup.Step{Name: "join", Needs: startup.ControllersSynced, Gives: startup.NodeJoined})
 	joining.Append(fx.StartHook(func(ctx context.Context) (err error) {
 		if err := n.Start(ctx); err != nil {
@@ -40,11 +43,13 @@ func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link) {
 		}
 		link.localAPI = local.Addr().(*net.TCPAddr).AddrPort()
 		link.Prepare()
+		step = n.identity.Load().CAStep
 		close(n.started)
 		return nil
 	}))
 	joining.Append(background.Hook(n.Maintain))
-	joining.Append(background.Hook(func(ctx context.Context) { n.balancer().Serve(ctx, local) }))
+	joining.Append(background.Hook(func(ctx context.Context) { balancer.Serve(ctx, local) }))
+	joining.Append(background.Hook(func(ctx context.Context) { n.followRotation(ctx, step, balancer) }))
 	if n.offline != nil {
 		joining.Append(fx.StopHook(n.offline.Stop))
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/postern-project/postern/host/internal/wgkey"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -56,8 +57,12 @@ type Node struct {
 	poller   atomic.Pointer[poller] // nil before the first Get
 	// Each holds at most one pending wake-up for Maintain.
 	rejected, serversChanged chan struct{}
+	// stepChanged wakes followRotation, and behind has it renew.
+	stepChanged chan struct{}
+	behind      atomic.Bool
+	reloads     chan Reload
 
-	mu      sync.Mutex // guards renewed, and lets one change of identity happen at a time
+	mu      sync.Mutex // guards renewed and request.CAStep, and lets one change of identity happen at a time
 	renewed []func()
 	// mustRejoin is set while the server has not heard this start's description.
 	mustRejoin atomic.Bool
@@ -67,17 +72,18 @@ type Node struct {
 func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description, log *slog.Logger) (*Node, error) {
 	n := &Node{
 		options: options, dir: identityDir(dir.Agent()), log: log,
-		request: join.Request{Node: description, Server: options.Server},
+		request: join.Request{Node: description, Server: options.Server, CAStep: new(pki.Step)},
 		started: make(chan struct{}), rejected: make(chan struct{}, 1), serversChanged: make(chan struct{}, 1),
+		stepChanged: make(chan struct{}, 1), reloads: make(chan Reload),
 	}
 	if description.Autonomous {
 		n.offline = autonomy.New(description.Name, n.dir.autonomy(), log)
 	}
 	id, err := n.dir.load()
 	switch {
-	case err == nil && id.certificate.Leaf.Subject.CommonName == description.Name &&
-		(options.Token.CAHash == "" || options.Token.CAHash == token.HashCA(id.ca)):
+	case err == nil && id.certificate.Leaf.Subject.CommonName == description.Name && id.fits(options.Token):
 		n.identity.Store(id)
+		n.request.CAStep = new(id.CAStep)
 	case options.Token.Password == "":
 		return nil, fmt.Errorf("node %s has not joined yet, and has no token; set token or token-file to the content of server/agent-token in a server's data directory", description.Name)
 	case err != nil && !errors.Is(err, fs.ErrNotExist):

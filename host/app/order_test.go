@@ -108,6 +108,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			API server
 			informers
 			controller manager and scheduler
+			CA rotation
 			first list
 			join
 			list this server

@@ -76,7 +76,7 @@ func New(p Params) (*ControlPlane, error) {
 		return nil, err
 	}
 	p.Keeper.OnRenew(func() { go c.rewriteAdminKubeconfig() })
-	return c, c.writeAdminKubeconfig()
+	return c, rotating{c}.WriteCAFiles()
 }
 
 // Client returns Postern's own client, which may be held before the API server runs.

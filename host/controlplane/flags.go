@@ -159,9 +159,9 @@ func (c *ControlPlane) managerFlags(kubeconfig string) (cmdline.Flags, error) {
 	flags["flex-volume-plugin-dir"] = c.dir.Path("server", "volume-plugins")
 	// No signer gets the server CA, or an approved request could pass for a server.
 	for signer, ca := range map[string][2]string{
-		"kube-apiserver-client": {a.Client.CertFile, a.Client.KeyFile},
-		"kubelet-client":        {a.Client.CertFile, a.Client.KeyFile},
-		"kubelet-serving":       {a.NodeServing.CertFile, a.NodeServing.KeyFile},
+		"kube-apiserver-client": {c.signerFile(a.Client), a.Client.KeyFile},
+		"kubelet-client":        {c.signerFile(a.Client), a.Client.KeyFile},
+		"kubelet-serving":       {c.signerFile(a.NodeServing), a.NodeServing.KeyFile},
 	} {
 		flags["cluster-signing-"+signer+"-cert-file"], flags["cluster-signing-"+signer+"-key-file"] = ca[0], ca[1]
 	}

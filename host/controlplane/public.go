@@ -13,15 +13,15 @@ import (
 
 // openRoutes answer without credentials, as k3s's do: balancers check the one, and install scripts fetch the other.
 func openRoutes(a *pki.Authorities) supervisor.Outs {
-	answer := func(contentType string, body []byte) http.Handler {
+	answer := func(contentType string, body func() []byte) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Content-Type", contentType)
-			_, _ = w.Write(body)
+			_, _ = w.Write(body())
 		})
 	}
 	return supervisor.Outs{Routes: []supervisor.Route{
-		{Pattern: "/ping", Handler: answer("text/plain", []byte("pong"))},
-		{Pattern: "/cacerts", Handler: answer("text/plain", a.Server.PEM)},
+		{Pattern: "/ping", Handler: answer("text/plain", func() []byte { return []byte("pong") })},
+		{Pattern: "/cacerts", Handler: answer("text/plain", func() []byte { return a.Server.Current().PEM })},
 	}}
 }
 

@@ -148,14 +148,7 @@ func (v *revoker) apply(ctx context.Context) error {
 	revision, err := v.write()
 	if err == nil && !v.ports.Inner.IsValid() {
 		// Its clients connect to it directly, so only its own end closes their watches.
-		former := v.api.Status().PID
-		v.api.Restart()
-		err = v.api.WaitReady(ctx, func(context.Context) error {
-			if v.api.Status().PID == former {
-				return errors.New("it has not stopped yet")
-			}
-			return nil
-		})
+		err = v.api.RestartAndWait(ctx)
 	}
 	if err == nil {
 		err = v.api.WaitReady(ctx, func(ctx context.Context) error { return v.denies(ctx, denylist.Probe(revision)) })

@@ -122,6 +122,16 @@ func (b *Balancer) use(address string, cause error) context.Context {
 	return b.left
 }
 
+// Reconnect closes every connection that is carried now.
+func (b *Balancer) Reconnect() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.current != "" {
+		b.leave()
+		b.left, b.leave = context.WithCancel(context.Background())
+	}
+}
+
 func (b *Balancer) watch(ctx context.Context) {
 	for background.Pause(ctx, b.ProbeEvery) {
 		servers := b.candidates()

@@ -18,6 +18,7 @@ import (
 
 	"github.com/postern-project/postern/host/internal/clockskew"
 	"github.com/postern-project/postern/host/join/internal/proof"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
 )
@@ -59,7 +60,7 @@ func TLSConfig(ca []byte, certificate *tls.Certificate) *tls.Config {
 		// The check is below: it is for ServerName, while SNI keeps the host that a load balancer may route on.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
-			cert, options := state.PeerCertificates[0], x509.VerifyOptions{Roots: roots, DNSName: ServerName}
+			cert, options := state.PeerCertificates[0], pki.ServerOptions(state, roots, ServerName)
 			if _, err := cert.Verify(options); err != nil {
 				return cmp.Or(clockskew.Explain(cert, options, time.Now()), fmt.Errorf("%w: %w", ErrUntrusted, err))
 			}
@@ -121,6 +122,8 @@ func fetchCA(ctx context.Context, address string, t token.Token) ([]byte, error)
 	header := http.Header{}
 	if t.CAHash == "" {
 		header.Set(proofHeader, proof.Of(proof.Hash(t.Password), "node", binding, nil))
+	} else {
+		header.Set(pinHeader, t.CAHash)
 	}
 	ca, vouched, err := requestCA(conn, address, header)
 	switch {

@@ -19,6 +19,7 @@ type credential struct {
 	tokenID      string // empty for a certificate
 	serverToken  bool
 	nodeID       string // of the certificate; empty for a token
+	oldCA        bool   // the certificate is from a CA that no longer signs
 }
 
 // Gate says who a request to the supervisor comes from.
@@ -65,7 +66,7 @@ func (g *Gate) certified(r *http.Request) (none pkix.Name, _ error) {
 	}
 	cert := r.TLS.PeerCertificates[0]
 	if err := g.agentCA.Verify(cert, x509.ExtKeyUsageClientAuth); err != nil {
-		if now := time.Now(); now.Before(cert.NotBefore) && cert.CheckSignatureFrom(g.agentCA.Cert) == nil {
+		if now := time.Now(); now.Before(cert.NotBefore) && cert.CheckSignatureFrom(g.agentCA.Current().Cert) == nil {
 			return none, refuse(http.StatusServiceUnavailable, "this server's clock says %s, which is before the node's certificate begins; set the servers' clocks", now.UTC().Format(time.RFC3339))
 		}
 		return none, refuse(http.StatusUnauthorized, "the certificate is not a valid node certificate of this cluster (%v); join again with a token", err)

@@ -32,7 +32,7 @@ type (
 // Module is the server's side of joining.
 var Module = fx.Module("join",
 	fx.Provide(
-		NewRegistry, NewTokens, NewGate, NewService, adminRoutes, admit.NewLabeller, revoke.NewController,
+		NewRegistry, NewTokens, NewGate, NewService, adminRoutes, admit.NewLabeller, revoke.NewController, followRotation,
 		func(r *Registry) *admit.Registry { return r.nodes },
 		func(t *Tokens) revoke.Tokens { return t.usable },
 		func(g *Gate) revoke.Unrevocable { return g.mustRenew },
@@ -46,6 +46,7 @@ func loadRecords(lc fx.Lifecycle, r *Registry, t *Tokens) {
 	lc = startup.Add(lc, startup.Step{Name: "node records", Needs: startup.DatastoreUp, Gives: startup.HandlersReady})
 	r.nodes.Records.Attach(lc)
 	r.nodes.Revoked.Attach(lc)
+	r.nodes.Rotation.Copy().Attach(lc)
 	// The copy tells a right token from a guess without asking etcd.
 	t.stored.Attach(lc)
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -29,6 +30,8 @@ const ServerName = "supervisor.postern.invalid"
 
 const (
 	proofHeader = "Postern-Proof"
+	// pinHeader asks for the CA file that a token pins, which may be from before a rotation.
+	pinHeader = "Postern-Pin"
 	// maxBody bounds a request and its answer, in bytes.
 	maxBody = 256 << 10
 )
@@ -53,6 +56,8 @@ type Request struct {
 	Server bool `json:"server,omitempty"`
 	// Keys are public keys in PKIX form. Private keys never leave the node.
 	Keys map[Purpose][]byte `json:"keys"`
+	// CAStep is the step that the node's programs run with. It is nil from an agent that cannot follow a rotation of the CAs.
+	CAStep *pki.Step `json:"caStep,omitempty"`
 }
 
 // Grant answers a Request. Certificates are PEM.
@@ -63,6 +68,12 @@ type Grant struct {
 	// Self is the server that answered.
 	Self    Server   `json:"self"`
 	Servers []Server `json:"servers"`
+	// ServerCA is what to trust servers by from now on. An older server leaves it and the rest out.
+	ServerCA string `json:"serverCA,omitempty"`
+	// Pins are the CA hashes that this cluster's tokens may have.
+	Pins []string `json:"pins,omitempty"`
+	// CAStep is the step of a rotation that every server has taken.
+	CAStep pki.Step `json:"caStep,omitempty"`
 }
 
 // Cluster is what every node of a cluster must agree on.

@@ -52,10 +52,15 @@ func NewDesk(cfg *config.Config, gate *Gate, authorities *pki.Authorities, serve
 // Routes returns the supervisor's routes.
 func (s *Service) Routes() []supervisor.Route {
 	return []supervisor.Route{
-		s.gate.CARoute(s.authorities.Server.PEM),
+		{Pattern: "GET " + CAPath, Handler: s.gate.handle(s.serveCA)},
 		{Pattern: "POST " + JoinPath, Handler: s.gate.handle(s.serveJoin)},
 		{Pattern: "GET " + ServersPath, Handler: s.gate.handle(s.serveServers)},
 	}
+}
+
+// serveCA may answer with a former CA: the server's chain leads back to it.
+func (s *Service) serveCA(w http.ResponseWriter, r *http.Request) error {
+	return s.gate.serveCA(w, r, s.authorities.ServerCAFor(r.Header.Get(pinHeader)))
 }
 
 func (s *Service) serveServers(w http.ResponseWriter, r *http.Request) error {
@@ -91,9 +96,15 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 			return refuse(http.StatusBadRequest, "the %.40q key cannot be read: %v", purpose, err)
 		}
 	}
+	// Read before anything is signed, and from etcd itself, so that the Grant is never behind what it says or what the node was told.
+	rotation, err := s.gate.registry.nodes.Rotation.Fetch(r.Context())
+	if err != nil {
+		return err
+	}
 	claim := admit.Claim{
 		Node: request.Node, Password: request.Password, Server: request.Server,
-		NodeID: by.nodeID, TokenID: by.tokenID, ServerToken: by.serverToken,
+		NodeID: by.nodeID, TokenID: by.tokenID, ServerToken: by.serverToken, OldCA: by.oldCA,
+		CAStep: request.CAStep, ClusterStep: rotation.Value.Nodes,
 	}
 	record, err := s.gate.registry.nodes.Admit(r.Context(), claim, func() error { return s.gate.spend(r.Context(), by, request) })
 	if err != nil {
@@ -107,7 +118,8 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 		s.log.Info("Node joined by token", "node", request.Node.Name, "from", r.RemoteAddr)
 	}
 	writeJSON(w, Grant{
-		Certificates: certificates, ClientCA: string(s.authorities.Client.PEM),
+		Certificates: certificates, ClientCA: string(s.authorities.Client.Current().PEM),
+		ServerCA: string(s.authorities.Server.Current().PEM), Pins: s.authorities.Pins(), CAStep: rotation.Value.Nodes,
 		Cluster: s.cluster, Self: s.servers.Self(), Servers: s.servers.Live(),
 	})
 	return nil
@@ -117,8 +129,13 @@ func (s *Service) credential(r *http.Request) (credential, error) {
 	if _, _, hasToken := r.BasicAuth(); hasToken || len(r.TLS.PeerCertificates) == 0 {
 		return s.gate.token(r)
 	}
-	node, err := s.gate.certified(r)
-	return credential{nodeID: node.SerialNumber}, err
+	cert := r.TLS.PeerCertificates[0]
+	by := credential{nodeID: cert.Subject.SerialNumber, oldCA: cert.CheckSignatureFrom(s.authorities.Agent.Current().Cert) != nil}
+	if by.oldCA && by.nodeID != "" && s.authorities.WasAgent(cert) {
+		return by, nil // a node that was away; Admit checks its record and its password
+	}
+	_, err := s.gate.certified(r)
+	return by, err
 }
 
 // issue signs each key whose purpose is known, so that a newer node can join an older server.

@@ -84,12 +84,12 @@ type NewToken struct {
 // Tokens holds the agent tokens that operators create and delete.
 type Tokens struct {
 	stored *mirror.Map[storedToken]
-	caPEM  []byte
+	ca     *pki.CA
 }
 
 // NewTokens returns Tokens on the datastore's client.
 func NewTokens(client *clientv3.Client, authorities *pki.Authorities, log *slog.Logger) *Tokens {
-	return &Tokens{mirror.New[storedToken](client, "/postern/tokens/", log), authorities.Server.PEM}
+	return &Tokens{mirror.New[storedToken](client, "/postern/tokens/", log), authorities.Server}
 }
 
 // Create stores a token's hash, and returns its full form.
@@ -122,7 +122,7 @@ func (t *Tokens) Create(ctx context.Context, order TokenOrder) (NewToken, error)
 	if err := t.stored.Swap(ctx, info.ID, 0, stored); err != nil {
 		return NewToken{}, fmt.Errorf("store the token: %w", err)
 	}
-	return NewToken{info, token.Full(t.caPEM, token.AgentUser, password).Text()}, nil
+	return NewToken{info, token.Full(t.ca.Current().PEM, token.AgentUser, password).Text()}, nil
 }
 
 func (t *Tokens) makeRoom(ctx context.Context, now time.Time) error {

@@ -33,6 +33,8 @@ func (n *Node) followMembership(ctx context.Context, kubelet *process.Child) {
 				return
 			}
 			due = time.After(registerWithin - time.Since(kubelet.Status().Since))
+		case reload := <-n.agent.Reloads():
+			n.reload(ctx, reload)
 		case <-due:
 			switch err := n.getOwnNode(ctx); {
 			case apierrors.IsNotFound(err):

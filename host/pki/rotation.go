@@ -13,8 +13,6 @@ import (
 	"strings"
 
 	"k8s.io/client-go/util/keyutil"
-
-	"github.com/postern-project/postern/host/token"
 )
 
 const (
@@ -40,6 +38,9 @@ const (
 
 // Stage returns the stage that the step leads to.
 func (s Step) Stage() Stage { return Stage(s % stages) }
+
+// Rotations counts those that are complete at this step.
+func (s Step) Rotations() int { return int(s / stages) }
 
 // rotation is what a Bundle remembers beside the files that programs read.
 type rotation struct {
@@ -71,17 +72,6 @@ func (b Bundle) rotation() (r rotation, err error) {
 func (b Bundle) Step() Step {
 	r, _ := b.rotation()
 	return r.Step
-}
-
-// Pinned reports whether a token with that CA hash is this cluster's, from now or from before a rotation.
-func (b Bundle) Pinned(caHash string) bool {
-	r, _ := b.rotation()
-	return slices.ContainsFunc(append(r.Pinned, b[ServerCAFile]), func(file []byte) bool { return token.HashCA(file) == caHash })
-}
-
-// Follows reports whether rotating older has led to b.
-func (b Bundle) Follows(older Bundle) bool {
-	return b.Step() > older.Step() && b.Pinned(token.HashCA(older[ServerCAFile]))
 }
 
 // Begin returns the first step of a rotation. The new authorities are those in given, which may be nil, and fresh ones for the rest.

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 
@@ -46,13 +47,10 @@ func TestStepsAcceptTheirNeighboursAndDropTheOld(t *testing.T) {
 			if got := strings.Contains(string(publicPEM(trusting[serviceKeyFile])), string(publicPEM(signs))); got != want {
 				t.Errorf("a service-account token of step %d is trusted at step %d: %v", i, j, got)
 			}
-			if trusting.Follows(signing) != (j > i) || trusting.Pinned(token.HashCA(signing[ServerCAFile])) != (j >= i) {
+			if slices.Contains(must(trusting.authorities("")).Pins(), token.HashCA(signing[ServerCAFile])) != (j >= i) {
 				t.Errorf("step %d is wrong about step %d coming before it", j, i)
 			}
 		}
-	}
-	if other := must(NewBundle()); steps[3].Follows(other) {
-		t.Error("a rotation follows another cluster")
 	}
 	for _, name := range BundleFiles() {
 		if strings.HasSuffix(name, ".key") && strings.Contains(string(steps[2][name]), string(steps[0][name])) {
@@ -116,7 +114,7 @@ func FuzzRotationFile(f *testing.F) {
 		if b[rotationFile] = text; b.Validate() != nil {
 			return
 		}
-		if next, err := b.Advance(); err == nil && !next.Follows(b) {
+		if next, err := b.Advance(); err == nil && next.Step() != b.Step()+1 {
 			t.Error("the next step does not follow")
 		}
 	})

@@ -2,6 +2,7 @@ package process
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os/exec"
@@ -62,6 +63,18 @@ func (c *Child) Stop(ctx context.Context) error {
 
 // Restart ends the child gracefully and starts it again. It does not wait.
 func (c *Child) Restart() { background.Wake(c.restart) }
+
+// RestartAndWait is Restart, but returns only once the process that ran has ended.
+func (c *Child) RestartAndWait(ctx context.Context) error {
+	former := c.Status().PID
+	c.Restart()
+	return c.WaitReady(ctx, func(context.Context) error {
+		if c.Status().PID == former {
+			return errors.New("it has not stopped yet")
+		}
+		return nil
+	})
+}
 
 // Status returns the child's present state.
 func (c *Child) Status() Status {

@@ -1,7 +1,6 @@
 package cmdline
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -33,7 +32,7 @@ func ReadConfig[T any](path string) (config T, err error) {
 }
 
 // IncludeCA makes a flag that names a file of certificate authorities trust the one in caFile too.
-// If the user's file lacks it, both go to bundleFile. A flag that the user has emptied stays empty.
+// Both go to bundleFile, even if the user's file has ours, which may be rotated. A flag that the user has emptied stays empty.
 func (f Flags) IncludeCA(name, caFile, bundleFile string) error {
 	if f.Value(name) == "" || f.Value(name) == caFile {
 		return nil
@@ -43,7 +42,7 @@ func (f Flags) IncludeCA(name, caFile, bundleFile string) error {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	ours, err := os.ReadFile(caFile)
-	if err != nil || bytes.Contains(theirs, bytes.TrimSpace(ours)) {
+	if err != nil {
 		return err
 	}
 	f.Set(name, bundleFile)

@@ -111,6 +111,9 @@ func (s *Servers) publish(ctx context.Context) error {
 	return err
 }
 
+// Members lists the servers.
+func (s *Servers) Members(ctx context.Context) ([]Member, error) { return s.cluster.Members(ctx) }
+
 // Require returns nil if every server is up and can take a change. Otherwise it names those that are not.
 func (s *Servers) Require(ctx context.Context, topic Topic) error {
 	if err := s.check(ctx, topic, func(p progress) bool { return p.Problem == "" }); err != nil {

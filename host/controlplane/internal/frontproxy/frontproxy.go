@@ -52,10 +52,7 @@ func New(o Options) http.Handler {
 			},
 			Transport: &http.Transport{
 				DisableCompression: true, MaxIdleConnsPerHost: 64, IdleConnTimeout: time.Minute,
-				TLSClientConfig: &tls.Config{
-					MinVersion: tls.VersionTLS12, ServerName: "localhost", RootCAs: o.ServerCA.Pool(),
-					GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return certificate(), nil },
-				},
+				TLSClientConfig: pki.LocalTLS(o.ServerCA.Pool, func() (*tls.Certificate, error) { return certificate(), nil }),
 			},
 			FlushInterval: -1,
 			ErrorLog:      slog.NewLogLogger(o.Log.Handler(), slog.LevelDebug),

@@ -15,9 +15,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/postern-project/postern/host/internal/denylist"
+	"github.com/postern-project/postern/host/internal/rotation"
 	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/mirror"
 	"github.com/postern-project/postern/host/nodeinfo"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -39,17 +41,21 @@ type Record struct {
 	// JoinedWith is the Claim.TokenID of its latest join by token. It and Joined are zero in an older server's record.
 	JoinedWith string    `json:"joinedWith,omitempty"`
 	Joined     time.Time `json:"joined,omitzero"`
+	// CAStep is how far the node has got in rotations of the CAs, and FollowsCAs whether its agent takes part in them.
+	CAStep     pki.Step `json:"caStep,omitempty"`
+	FollowsCAs bool     `json:"followsCAs,omitempty"`
 }
 
 // Registry holds the nodes that have joined.
 type Registry struct {
-	Records *mirror.Map[Record]
-	Revoked *denylist.List
+	Records  *mirror.Map[Record]
+	Revoked  *denylist.List
+	Rotation rotation.Record
 }
 
 // NewRegistry returns a Registry on the datastore's client.
 func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
-	return &Registry{mirror.New[Record](client, "/postern/nodes/", log), denylist.New(client, log)}
+	return &Registry{mirror.New[Record](client, "/postern/nodes/", log), denylist.New(client, log), rotation.New(client, log)}
 }
 
 // A Claim asks for a name.
@@ -58,9 +64,14 @@ type Claim struct {
 	Password string
 	// Server asks to be taken for a server's own node.
 	Server bool
+	// CAStep is nil from an agent that cannot follow a rotation. ClusterStep is the one that nodes should be at.
+	CAStep      *pki.Step
+	ClusterStep pki.Step
 	// The rest is what the request has proved: a certificate's record, or else a token.
 	NodeID, TokenID string
 	ServerToken     bool
+	// OldCA is set if the certificate is from a CA that was replaced, and whose key may have leaked.
+	OldCA bool
 }
 
 // The TokenID of the two configured tokens.
@@ -137,7 +148,8 @@ func (r *Registry) Admit(ctx context.Context, request Claim, spend func() error)
 			next.Epoch, next.Joined = revoked.Value.Epoch, time.Now().UTC()
 		}
 		next.JoinedWith = cmp.Or(request.TokenID, next.JoinedWith)
-		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith && was.Node.Equal(next.Node) {
+		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith &&
+			was.CAStep == next.CAStep && was.FollowsCAs == next.FollowsCAs && was.Node.Equal(next.Node) {
 			return next, nil
 		}
 		if err := r.Records.Swap(ctx, name, stored.Revision, next); !errors.Is(err, mirror.ErrChanged) {
@@ -155,6 +167,10 @@ func nextRecord(old mirror.Entry[Record], request Claim) (Record, error) {
 		if next.ID != request.NodeID {
 			return Record{}, deny(http.StatusUnauthorized, "the certificate is not that of node %s, which must join by token", name)
 		}
+		// A snapshot holds the record's ID, but only a hash of the password.
+		if request.OldCA && !token.Equal(proof.Hash(request.Password), next.PasswordHash) {
+			return Record{}, deny(http.StatusUnauthorized, "the certificate of node %s is from a CA that was replaced, and agent/node-password is not the one that it joined with; delete its Node, and join by token", name)
+		}
 		asServer = request.Server && next.Server
 	case old.Exists() && token.Equal(proof.Hash(request.Password), next.PasswordHash):
 	// A server that was rebuilt from a snapshot has lost its password, and its token holds every key anyway.
@@ -168,5 +184,11 @@ func nextRecord(old mirror.Entry[Record], request Claim) (Record, error) {
 		return Record{}, deny(http.StatusForbidden, "the node name %s belongs to another machine, which joined with another node password; set a different node-name, or free this one with: %s %[1]s", name, cure)
 	}
 	next.Node, next.Server = request.Node, asServer
+	if next.FollowsCAs = request.CAStep != nil; next.FollowsCAs {
+		// It may bring a later step from another cluster, or from before a restore.
+		next.CAStep = min(*request.CAStep, request.ClusterStep)
+	} else if request.NodeID == "" {
+		next.CAStep = request.ClusterStep // such an agent fetches the CAs only with a token
+	}
 	return next, nil
 }

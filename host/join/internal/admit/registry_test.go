@@ -13,12 +13,12 @@ func TestANameStaysWithItsOwner(t *testing.T) {
 	for range 2000 {
 		coin := func() bool { return random.IntN(2) == 0 }
 		old := mirror.Entry[Record]{Revision: 1, Value: Record{ID: "owner", PasswordHash: proof.Hash("owner's"), Server: coin()}}
-		request := Claim{Password: []string{"owner's", "other"}[random.IntN(2)], Server: coin()}
+		request := Claim{Password: []string{"owner's", "other"}[random.IntN(2)], Server: coin(), OldCA: coin()}
 		by := []Claim{{}, {ServerToken: true}, {NodeID: "owner"}, {NodeID: "other"}}[random.IntN(4)]
 		request.NodeID, request.ServerToken = by.NodeID, by.ServerToken
 		next, err := nextRecord(old, request)
 
-		owner := by.NodeID == "owner" || (by.NodeID == "" && request.Password == "owner's")
+		owner := by.NodeID == "owner" && (!request.OldCA || request.Password == "owner's") || (by.NodeID == "" && request.Password == "owner's")
 		rebuilt := by.ServerToken && request.Server && old.Value.Server
 		switch {
 		case (err == nil) != (owner || rebuilt):
