@@ -1,5 +1,5 @@
 // Package attendance compares the cluster's Nodes with the agents that hold a
-// session, for postern status.
+// session, for postern status and for the Node condition TunnelConnected.
 package attendance
 
 import (

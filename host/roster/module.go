@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/attendance"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
@@ -27,6 +28,7 @@ var Module = fx.Module("roster",
 		},
 	),
 	fx.Invoke(announce),
+	attendance.Condition,
 )
 
 // Enlist lists this server. It waits until the API server is ready, so that no client is sent here sooner.

@@ -60,6 +60,7 @@ type Server struct {
 	unacknowledged resume.Budget
 	drainOnce      sync.Once
 	drainUntil     time.Time
+	losses         sync.Map // of *Loss, by node
 
 	mu        sync.RWMutex
 	sessions  map[string][]*serverSession // by node, oldest first

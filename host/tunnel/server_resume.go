@@ -102,6 +102,7 @@ func (ss *serverSession) reportLoss(c *connection, cause error) bool {
 	if c.cancel(); c.reported.Swap(true) {
 		return false
 	}
+	ss.noteLoss(cause)
 	ss.server.metrics.sessionEnded(cause)
 	ss.server.log.Info("Tunnel agent disconnected", "node", ss.node, "address", ss.remoteAddress(), "cause", cause)
 	return true

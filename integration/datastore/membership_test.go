@@ -121,6 +121,12 @@ func TestServersJoinAndLeave(t *testing.T) {
 	waitReady(t, b, c)
 	waitVoters(t, a, "a", "b", "c")
 	followed(t, a, b, c)
+	const tunnelCondition = `jsonpath={range .status.conditions[?(@.type=="TunnelConnected")]}{.status} {.reason}{end}`
+	connectedSince := func(s *lab.Server) string {
+		s.WaitKubectl(t, "True Connected", "get", "node", "far", "-o", tunnelCondition)
+		return s.Kubectl(t, "get", "node", "far", "-o", `jsonpath={.status.conditions[?(@.type=="TunnelConnected")].lastTransitionTime}`).OK(t)
+	}
+	since := connectedSince(c)
 	if b.AgentToken(t) != a.AgentToken(t) {
 		t.Fatal("the servers have different agent tokens")
 	}
@@ -187,6 +193,20 @@ func TestServersJoinAndLeave(t *testing.T) {
 		if dials.Load() > 0 {
 			t.Fatalf("the agent dialled the removed server %d times", dials.Load())
 		}
+	})
+	t.Run("TunnelConnected turns false only for a node that no server has", func(t *testing.T) {
+		agents[0].Stop(t)
+		a.WaitKubectl(t, "False AgentStopped", "get", "node", "near", "-o", tunnelCondition)
+		a.WaitKubectl(t, "False NoAgent", "get", "node", "b", "-o", tunnelCondition)
+		if now := connectedSince(a); now != since {
+			t.Errorf("far was connected since %s, and now since %s", since, now)
+		}
+		// Many scripts take the last condition for Ready.
+		if last := a.Kubectl(t, "get", "node", "near", "-o", "jsonpath={.status.conditions[-1].type}").OK(t); last != "Ready" {
+			t.Errorf("the last condition is %s", last)
+		}
+		agents[0].Restart(t)
+		a.WaitKubectl(t, "True Connected", "get", "node", "near", "-o", tunnelCondition)
 	})
 }
 
