@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/plaintext"
 )
 
@@ -32,8 +33,9 @@ func configCheckCommand() *cobra.Command {
 		Short: "Check a server's or an agent's configuration, and show where each value comes from",
 		Long: `Read the file, its drop-ins, the POSTERN_* variables and any flag of postern server,
 as a start would, and print each key that is set with its source. Secrets are hidden.
-Each policy is loaded with its settings, and fetched if it has a source. Nothing is started
-or changed. The exit status is 1 if a start or a policy would be refused.`,
+Each policy is loaded with its settings, and fetched if it has a source. The endpoints in
+private-registry are listed in the order in which they are tried. Nothing is started or
+changed. The exit status is 1 if a start or a policy would be refused.`,
 		Example: `  postern config check
   postern config check --role agent agent.yaml
   postern config check --config server.yaml --egress-selector-mode pod -o json`,
@@ -77,11 +79,12 @@ or changed. The exit status is 1 if a start or a policy would be refused.`,
 
 // checkedConfig is what config check -o json prints.
 type checkedConfig struct {
-	Role     config.Role      `json:"role"`
-	Files    []string         `json:"files"`
-	Settings []config.Setting `json:"settings"`
-	Policies []checkedPolicy  `json:"policies"`
-	Warnings []string         `json:"warnings"`
+	Role       config.Role      `json:"role"`
+	Files      []string         `json:"files"`
+	Settings   []config.Setting `json:"settings"`
+	Policies   []checkedPolicy  `json:"policies"`
+	Warnings   []string         `json:"warnings"`
+	Registries []images.Source  `json:"registries,omitempty"`
 }
 
 func printConfig(cmd *cobra.Command, cfg *config.Config) error {
@@ -89,7 +92,12 @@ func printConfig(cmd *cobra.Command, cfg *config.Config) error {
 	if err != nil {
 		return err
 	}
-	checked := checkedConfig{cfg.Role, append([]string{}, cfg.Files()...), cfg.Settings(), policies, append([]string{}, cfg.Warnings...)}
+	registries, warnings, err := images.Check(cfg)
+	if err != nil {
+		return err
+	}
+	cfg.Warnings = append(cfg.Warnings, warnings...)
+	checked := checkedConfig{cfg.Role, append([]string{}, cfg.Files()...), cfg.Settings(), policies, append([]string{}, cfg.Warnings...), registries}
 	for _, warning := range cfg.Warnings {
 		warn(cmd, warning)
 	}
@@ -105,6 +113,9 @@ func printChecked(w io.Writer, c checkedConfig) error {
 	}
 	for _, p := range c.Policies {
 		rows = append(rows, []string{"policies." + p.Name, fmt.Sprintf("%s, on-failure %s, timeout %s", p.Mode, p.OnFailure, p.Timeout), string(p.Origin)})
+	}
+	for _, s := range c.Registries {
+		rows = append(rows, []string{"images of " + s.Registry, strings.Join(append([]string{s.URL}, s.Settings...), ", "), s.At})
 	}
 	if len(rows) > 0 {
 		if err := printTable(w, []string{"KEY", "VALUE", "SOURCE"}, rows); err != nil {

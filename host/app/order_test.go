@@ -85,7 +85,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 		modules func(*config.Config) []fx.Option
 		want    string
 	}{
-		"server": {config.RoleServer, []string{accessLog}, serverModules, `
+		"server": {config.RoleServer, []string{accessLog, "--embedded-registry"}, serverModules, `
 			admin socket
 			child programs
 			config reload
@@ -115,6 +115,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			open streams
 			revocations
 			scheduled snapshots
+			shared images
 			tunnels
 			node programs
 			admin routes

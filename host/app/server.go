@@ -16,6 +16,7 @@ import (
 	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/egress"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -49,6 +50,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		policy.Installs,
 		nodesync.Module,
 		podnet.RelayModule,
+		images.ServerModule,
 
 		controlplane.Module,
 		controlplane.Components,

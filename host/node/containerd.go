@@ -10,12 +10,14 @@ import (
 	"fmt"
 	"regexp"
 	goruntime "runtime"
+	"sync"
 	"text/template"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/postern-project/postern/host/atomicfile"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/process"
 )
 
@@ -23,7 +25,7 @@ import (
 type containerdSettings struct {
 	Root, State, Socket, NRISocket string
 	Platform                       string
-	PauseImage                     string
+	PauseImage, HostsDir           string
 	Snapshotter                    string
 	CNIBinDir, CNIConfDir          string
 	// OwnNetwork keeps pods' network namespaces with our state. Other CNIs look for them in /var/run/netns.
@@ -79,7 +81,7 @@ bin_dir = {{quote .CNIBinDir}}
 conf_dir = {{quote .CNIConfDir}}
 
 [plugins."io.containerd.grpc.v1.cri".registry]
-config_path = "/etc/containerd/certs.d"
+config_path = {{quote .HostsDir}}
 
 # At its default path, this socket would replace that of the machine's own containerd.
 [plugins."io.containerd.nri.v1.nri"]
@@ -107,10 +109,23 @@ func containerdSpec(l layout) process.Spec {
 	return process.Spec{Name: "containerd", Path: "containerd", Args: []string{"--config", l.containerdConfig()}}
 }
 
-func (n *Node) startContainerd(ctx context.Context) error {
+// runContainerd reports false if ctx ends before it has started.
+func (n *Node) runContainerd(ctx context.Context, work *sync.WaitGroup) bool {
+	env, hostsDir := process.PrefixedProxy("CONTAINERD_", n.proxyExceptions()...), images.SystemHostsDir
+	if n.images != nil && !n.step(ctx, "set up registry mirrors", func(ctx context.Context) (err error) {
+		containerd := images.Containerd{Root: n.layout.containerdRoot(), Conn: n.runtime.conn, HostsDir: n.layout.hostsDir(), Env: env}
+		hostsDir, err = n.images.Start(ctx, work, containerd, n.cluster.EmbeddedRegistry)
+		return err
+	}) {
+		return false
+	}
+	return n.step(ctx, "start containerd", func(ctx context.Context) error { return n.startContainerd(ctx, hostsDir, env) })
+}
+
+func (n *Node) startContainerd(ctx context.Context, hostsDir string, env []string) error {
 	settings := containerdSettings{
 		Root: n.layout.containerdRoot(), State: n.layout.containerdState(), Socket: n.runtime.socket, NRISocket: n.layout.nriSocket(),
-		PauseImage: n.cfg.PauseImage, Platform: "linux/" + goruntime.GOARCH,
+		PauseImage: pauseImage(n.cfg, n.cluster.SystemDefaultRegistry), HostsDir: hostsDir, Platform: "linux/" + goruntime.GOARCH,
 		CNIBinDir: n.machine.cniBinDir, CNIConfDir: n.cniConfDir(), OwnNetwork: n.ownsNetwork(),
 		SystemdCgroup: n.ownSystemdCgroup(), RestrictOOM: n.machine.restrictOOM,
 		SELinux: n.cfg.SELinux, NonrootDevices: n.cfg.NonrootDevices, Runtime: n.machine.defaultRuntime,
@@ -131,7 +146,7 @@ func (n *Node) startContainerd(ctx context.Context) error {
 		return err
 	}
 	spec := containerdSpec(n.layout)
-	spec.Env = process.PrefixedProxy("CONTAINERD_", n.proxyExceptions()...)
+	spec.Env = env
 	if _, err = n.start(spec); err == nil {
 		n.checkVersions(ctx)
 	}

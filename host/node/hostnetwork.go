@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/internal/firewall"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -33,6 +34,9 @@ func firewallNeeds(self nodeinfo.Description, cluster join.Cluster) firewall.Nee
 		needs.Ports = []firewall.Port{{Number: 51820, Protocol: firewall.UDP, Use: "direct WireGuard paths", Optional: true}}
 	case podnet.None:
 		needs.Forward = nil // another CNI has needs of its own
+	}
+	if cluster.EmbeddedRegistry {
+		needs.Ports = append(needs.Ports, firewall.Port{Number: images.SharingPort, Protocol: firewall.TCP, Use: "images for neighbours", Optional: true})
 	}
 	return needs
 }

@@ -39,6 +39,8 @@ type importer struct {
 	socket string
 	// snapshotter is empty for containerd's default.
 	snapshotter string
+	// registry is system-default-registry, under which each image is named too.
+	registry string
 	// record is a file that remembers what each archive held, so that a restart need not read gigabytes again.
 	record string
 	log    *slog.Logger
@@ -79,7 +81,7 @@ func (im importer) run(ctx context.Context) error {
 			continue
 		}
 		done := before[entry.Name()]
-		stamp := fmt.Sprint(info.Size(), " ", info.ModTime().UnixNano(), " ", im.snapshotter)
+		stamp := fmt.Sprint(info.Size(), " ", info.ModTime().UnixNano(), " ", im.snapshotter, im.registry)
 		if done.Stamp != stamp || slices.ContainsFunc(done.Images, func(name string) bool { return !slices.Contains(present, name) }) {
 			if done.Images, err = im.load(ctx, path); err != nil {
 				errs = append(errs, fmt.Errorf("cannot import %s: %w; replace it with the output of docker save or ctr images export", path, err))
@@ -121,9 +123,18 @@ func (im importer) load(ctx context.Context, path string) ([]string, error) {
 	}
 	var names []string
 	for _, match := range unpacking.FindAllStringSubmatch(out, -1) {
-		names = append(names, match[1])
+		name := match[1]
+		names = append(names, name)
+		if alias := underRegistry(im.registry, name); alias != name && !strings.Contains(name, "@") {
+			if _, err := im.ctr(ctx, nil, "images", "tag", "--force", "--", name, alias); err != nil {
+				return nil, err
+			}
+			names = append(names, alias)
+		}
+	}
+	for _, name := range names {
 		// The kubelet would collect an unused image, which a node without a registry cannot get back.
-		if _, err := im.ctr(ctx, nil, "images", "label", "--", match[1], "io.cri-containerd.pinned=pinned"); err != nil {
+		if _, err := im.ctr(ctx, nil, "images", "label", "--", name, "io.cri-containerd.pinned=pinned"); err != nil {
 			return nil, err
 		}
 	}

@@ -51,6 +51,7 @@ func (l layout) containerdRoot() string   { return l.data.Path("agent", "contain
 func (l layout) containerdState() string  { return filepath.Join(l.run, "containerd") }
 func (l layout) containerdSocket() string { return filepath.Join(l.run, "containerd.sock") }
 func (l layout) nriSocket() string        { return filepath.Join(l.run, "nri.sock") }
+func (l layout) hostsDir() string         { return filepath.Join(l.run, "certs.d") }
 func (l layout) leases() string           { return filepath.Join(l.run, "leases") }
 func (l layout) recordFile() string       { return filepath.Join(l.run, "footprint.json") }
 

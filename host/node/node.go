@@ -28,6 +28,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/internal/firewall"
 	"github.com/postern-project/postern/host/internal/retry"
@@ -45,6 +46,7 @@ const retryEvery = 2 * time.Second
 // will not start takes down neither the tunnel nor a server's control plane.
 var Module = fx.Module("node",
 	podnet.Module,
+	images.Module,
 	fx.Provide(Preflight, New, func(n *Node) health.Out {
 		return health.Out{Check: health.Check{Name: "node", Report: n.report}}
 	}, func(n *Node) health.Out {
@@ -67,6 +69,8 @@ type Params struct {
 	Supervisor *process.Supervisor
 	Log        *slog.Logger
 	PodNetwork *podnet.Host
+	// Images may be nil, and then private-registry and embedded-registry have no effect.
+	Images *images.Service
 }
 
 // A Node is this machine's role as a Kubernetes node.
@@ -78,6 +82,7 @@ type Node struct {
 	agent      *agent.Node
 	supervisor *process.Supervisor
 	podNetwork *podnet.Host
+	images     *images.Service
 	runtime    *runtime
 	log        *slog.Logger
 	// rejoined gets a value when the agent has new certificates.
@@ -95,7 +100,7 @@ type Node struct {
 func New(p Params) (*Node, error) {
 	n := &Node{
 		cfg: p.Config, self: p.Self, machine: p.Machine, layout: newLayout(p.Dir),
-		agent: p.Agent, supervisor: p.Supervisor, podNetwork: p.PodNetwork, log: p.Log, rejoined: make(chan struct{}, 1),
+		agent: p.Agent, supervisor: p.Supervisor, podNetwork: p.PodNetwork, images: p.Images, log: p.Log, rejoined: make(chan struct{}, 1),
 	}
 	n.state.set(partStart, errors.New("waiting to join a server"))
 	n.agent.OnRenew(func() { background.Wake(n.rejoined) })
@@ -134,7 +139,7 @@ func (n *Node) serve(ctx context.Context) {
 	if network := n.network(); network.Backend != podnet.None {
 		work.Go(func() { network.Run(ctx) })
 	}
-	if n.machine.runtimeSocket == "" && !n.step(ctx, "start containerd", n.startContainerd) {
+	if n.machine.runtimeSocket == "" && !n.runContainerd(ctx, &work) {
 		return
 	}
 	if !n.step(ctx, "reach the container runtime", n.runtime.await) {
@@ -248,7 +253,7 @@ func (n *Node) network() *podnet.Network {
 func (n *Node) importImages(ctx context.Context, work *sync.WaitGroup) {
 	n.state.set(partStart, errors.New("importing images"))
 	im := importer{
-		dir: n.layout.data.Images(), socket: n.runtime.socket, snapshotter: n.snapshotter,
+		dir: n.layout.data.Images(), socket: n.runtime.socket, snapshotter: n.snapshotter, registry: n.cluster.SystemDefaultRegistry,
 		record: n.layout.data.Path("agent", "imported-images.json"), log: n.log,
 	}
 	tried := make(chan struct{})

@@ -20,6 +20,7 @@ import (
 
 	"github.com/postern-project/postern/host/agent"
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/images"
 	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/podnet"
@@ -82,6 +83,9 @@ func Preflight(cfg *config.Config, self nodeinfo.Description) (*Machine, error) 
 		f.checkKernelSettings("/proc/sys")
 	}
 	f.checkSettings(cfg)
+	if _, _, err := images.Check(cfg); err != nil {
+		f.add("%v", err)
+	}
 	f.checkAddresses(cfg, self)
 	f.findKubernetes(cfg, m)
 	f.findRuntime(cfg, m)

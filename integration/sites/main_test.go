@@ -26,7 +26,7 @@ const (
 
 var workload = lab.GoProgram(".", "./integration/workload")
 
-func TestMain(m *testing.M) { lab.Main(m, lab.NodeTools, workload) }
+func TestMain(m *testing.M) { lab.Main(m, lab.NodeTools, workload, registryProgram) }
 
 // webOn is a pod on a node, and a Service of the same name that leads to it.
 func webOn(node, name, annotations string) string {

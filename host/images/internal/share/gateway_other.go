@@ -1,0 +1,5 @@
+//go:build !linux
+
+package share
+
+func gatewayHardware() string { return "" }
