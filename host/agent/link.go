@@ -29,13 +29,13 @@ type Link struct {
 	told          chan struct{}  // closed at the first settings
 	up            chan struct{}
 	localAPI      netip.AddrPort
-	services      sync.Map // of Service, by name
+	services      *sync.Map // of Service, by name
 }
 
 // NewLink returns a Link that connects once it is run.
 func NewLink(cfg *config.Config, node *Node) *Link {
 	options := authorizer.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
-	return &Link{resumeTimeout: cfg.AgentResumeTimeout(), node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{})}
+	return &Link{resumeTimeout: cfg.AgentResumeTimeout(), node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{}), services: new(sync.Map)}
 }
 
 // KubeletAddress returns where cfg has the kubelet listen. The IP is invalid for every address.
