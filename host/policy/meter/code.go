@@ -1,6 +1,9 @@
 package meter
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 const (
 	opUnreachable  = 0x00
@@ -35,6 +38,7 @@ const (
 	opF32Const     = 0x43
 	opF64Const     = 0x44
 	opFirstNumeric = 0x45
+	opI32Eq        = 0x46
 	opI32LtS       = 0x48
 	opI32Add       = 0x6a
 	opI32Sub       = 0x6b
@@ -75,9 +79,9 @@ func (w *rewriter) codeSection(r *reader) []byte {
 	return out
 }
 
-// body rewrites one function. Its whole length is charged on entry and at the
-// head of each loop. Every other branch leads forward, so no instruction runs
-// unpaid. It gains two locals, after its own.
+// body rewrites one function. Its whole length is charged before its first branch
+// or call, and at the head of each loop. Every other branch leads forward, so no
+// instruction runs unpaid. It gains two locals, after its own.
 type body struct {
 	*rewriter
 	r      reader
@@ -85,6 +89,11 @@ type body struct {
 	locals uint32
 	charge uint32
 	shape  shape
+
+	charged  bool      // some charge stands before the current instruction
+	depth    int64     // of the blocks around the current instruction
+	dispatch *dispatch // the first in the function, if any
+	tableAt  int       // where in out its local.get stands
 }
 
 func (b *body) stackLocal() uint32  { return b.locals }
@@ -110,7 +119,6 @@ func (b *body) rewrite(params uint32) {
 	b.emit(opGlobalGet, b.stackGlobal())
 	b.out = append(appendConst(b.out, frame), opI32Add)
 	b.emit(opLocalSet, b.stackLocal())
-	b.chargeBody()
 
 	b.shape = shape{variables: locals, globals: uint64(b.globals)}
 	cost := b.shape.cost()
@@ -119,12 +127,16 @@ func (b *body) rewrite(params uint32) {
 		b.shape.size = uint64(len(b.out))
 		cost = b.shape.cost()
 	}
+	if b.tableAt > 0 {
+		b.out = slices.Insert(b.out, b.tableAt, b.dispatch.comparisons()...)
+	}
 	if b.Cost += cost; b.Cost > MaxCost {
 		r.fail(fmt.Errorf("%w: its code is too long, or has too many branches and locals in one function", ErrTooCostly))
 	}
 }
 
 func (b *body) chargeBody() {
+	b.charged = true
 	b.emit(opGlobalGet, b.fuelGlobal())
 	b.out = appendConst(b.out, b.charge)
 	b.pay()
@@ -165,6 +177,13 @@ func (b *body) instruction() {
 	r := &b.r
 	mark := r.rest
 	op := r.byte()
+	// A function that opens with a loop, as Go's do, need not pay twice.
+	if !b.charged && op != opBlock && op != opLoop && (op < opLocalGet || op > opGlobalGet) {
+		b.chargeBody()
+	}
+	if op == opI32Const && b.jumpForward(mark) {
+		return
+	}
 	switch op {
 	case opCall:
 		b.beforeCall()
@@ -178,8 +197,18 @@ func (b *body) instruction() {
 		b.typeIndex(r)
 		r.u32()
 	case opBlock, opLoop, opIf:
-		b.blockType()
+		empty := r.skip(typeEmpty)
+		if !empty {
+			b.blockType()
+		}
+		if b.depth++; op == opLoop && empty && b.dispatch == nil {
+			b.dispatch = readDispatch(*r, b.depth)
+		}
 		b.shape.branches++
+	case opEnd:
+		if b.depth--; b.dispatch != nil {
+			b.dispatch.open = min(b.dispatch.open, b.depth)
+		}
 	case opBr, opBrIf:
 		r.u32()
 		b.shape.branches++
@@ -189,6 +218,9 @@ func (b *body) instruction() {
 			b.shape.branches++
 		}
 	case opLocalGet, opLocalSet, opLocalTee:
+		if b.dispatch != nil && b.tableAt == 0 {
+			b.tableAt = len(b.out)
+		}
 		r.index("local", b.locals)
 	case opGlobalGet, opGlobalSet:
 		r.index("global", b.globals)
@@ -203,10 +235,24 @@ func (b *body) instruction() {
 	}
 }
 
+// jumpForward rewrites the three instructions from mark on, if they are such a jump of a [dispatch].
+func (b *body) jumpForward(mark []byte) bool {
+	r := &b.r
+	label, ok := b.dispatch.shortcut(*r, b.depth)
+	if ok {
+		r.leb(5)
+		r.byte()
+		r.index("local", b.locals)
+		r.byte()
+		b.out = appendU32(append(b.out, r.since(mark)...), label)
+		r.u32()
+		b.shape.branches++
+	}
+	return ok
+}
+
 func (b *body) blockType() {
 	switch r := &b.r; {
-	case len(r.rest) > 0 && r.rest[0] == typeEmpty:
-		r.byte()
 	case len(r.rest) > 0 && r.rest[0]&0xc0 == 0x40: // negative, so not an index
 		r.valueType()
 	default:
@@ -255,7 +301,7 @@ func firstMemory(r *reader) {
 // skipOperands steps over an instruction that the meter has no interest in.
 func skipOperands(op byte, r *reader) {
 	switch op {
-	case opUnreachable, opNop, opElse, opEnd, opReturn, opDrop, opSelect, opRefIsNull:
+	case opUnreachable, opNop, opElse, opReturn, opDrop, opSelect, opRefIsNull:
 	case opSelectTyped:
 		if r.byte() != 1 {
 			r.malformed("a select has several types")

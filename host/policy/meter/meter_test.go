@@ -135,6 +135,7 @@ func TestRewritingKeepsWhatAModuleComputes(t *testing.T) {
 func FuzzRewrite(f *testing.F) {
 	for seed := range uint64(8) {
 		f.Add(randomModule(seed))
+		f.Add(jumpingModule(seed))
 	}
 	for _, binary := range w.Oversized() {
 		f.Add(binary)

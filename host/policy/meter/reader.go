@@ -1,6 +1,7 @@
 package meter
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 )
@@ -49,6 +50,12 @@ func (r *reader) byte() byte {
 		return b[0]
 	}
 	return 0
+}
+
+// skip steps over these bytes if they come next.
+func (r *reader) skip(next ...byte) (found bool) {
+	r.rest, found = bytes.CutPrefix(r.rest, next)
+	return found
 }
 
 // leb steps over a variable-length integer of at most size bytes.

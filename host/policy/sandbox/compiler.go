@@ -46,7 +46,7 @@ const (
 	compileWorkers = 2
 
 	compilerName = "postern-policy-compiler"
-	// compiledMark, in a module's cache, says that it compiled within the limits.
+	// compiledMark, in a module's cache, holds the hash of the metered form that compiled within the limits.
 	compiledMark = "compiled"
 
 	exitTooSlow, exitTooLarge, exitInvalid = 10, 11, 12
@@ -119,8 +119,8 @@ func compileDespiteCache(ctx context.Context, binary []byte, cacheDir string) (*
 
 // compileInChild returns nil once the module is known to compile within the limits.
 func compileInChild(ctx context.Context, checked *meter.Module, cacheDir string) error {
-	mark := filepath.Join(cacheDir, compiledMark)
-	if _, err := os.Stat(mark); err == nil && cacheDir != "" || checked.Cost <= inProcessCost {
+	mark, sum := filepath.Join(cacheDir, compiledMark), Sum(checked.Binary)
+	if marked, _ := os.ReadFile(mark); string(marked) == sum && cacheDir != "" || checked.Cost <= inProcessCost {
 		return nil
 	}
 	limits := limitsFor(checked.Binary)
@@ -132,7 +132,7 @@ func compileInChild(ctx context.Context, checked *meter.Module, cacheDir string)
 	switch code := cmd.ProcessState.ExitCode(); {
 	case err == nil:
 		if cacheDir != "" {
-			_ = os.WriteFile(mark, nil, 0o600) // without it, the next load only takes longer
+			_ = os.WriteFile(mark, []byte(sum), 0o600) // without it, the next load only takes longer
 		}
 		return nil
 	case code == exitTooSlow:
