@@ -87,19 +87,26 @@ func (r *Request) AppendWire(b []byte) []byte {
 // later version has added.
 func ParseRequest(message string) (*Request, error) {
 	r := &Request{}
-	records := wire.NewReader(message)
-	for records.Next() {
+	if err := r.parse(message); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// parse and its like below do without a [wire.Reader], whose calls would be a third of a decision.
+func (r *Request) parse(message string) error {
+	for size := 0; message != ""; message = message[size:] {
+		if size = wire.Size(message); size == 0 {
+			return wire.ErrTruncated
+		}
 		var err error
-		switch value := records.Value(); records.Tag {
+		switch value := message[wire.HeaderSize:size]; wire.TagOf(message) {
 		case tagHost:
 			r.Host = value
 		case tagAskedPort:
 			r.AskedPort = uint16(wire.Uint(value))
 		case tagIP:
-			ip, ok := netip.AddrFromSlice([]byte(value))
-			if r.IP = ip.Unmap(); !ok {
-				err = errors.New("an address is neither 4 nor 16 bytes long")
-			}
+			r.IP, err = parseIP(value)
 		case tagPort:
 			r.Port = uint16(wire.Uint(value))
 		case tagKind:
@@ -132,10 +139,20 @@ func ParseRequest(message string) (*Request, error) {
 			r.Ranking = Ranking(wire.Uint(value))
 		}
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return r, records.Err()
+	return nil
+}
+
+func parseIP(value string) (netip.Addr, error) {
+	switch len(value) {
+	case 4:
+		return netip.AddrFrom4([4]byte{value[0], value[1], value[2], value[3]}), nil
+	case 16:
+		return netip.AddrFrom16([16]byte([]byte(value))).Unmap(), nil
+	}
+	return netip.Addr{}, errors.New("an address is neither 4 nor 16 bytes long")
 }
 
 func (n *Node) append(b []byte, tag wire.Tag) []byte {
@@ -154,9 +171,11 @@ func (n *Node) append(b []byte, tag wire.Tag) []byte {
 }
 
 func (n *Node) parse(message string) error {
-	records := wire.NewReader(message)
-	for records.Next() {
-		switch value := records.Value(); records.Tag {
+	for size := 0; message != ""; message = message[size:] {
+		if size = wire.Size(message); size == 0 {
+			return wire.ErrTruncated
+		}
+		switch value := message[wire.HeaderSize:size]; wire.TagOf(message) {
 		case tagName:
 			n.Name = value
 		case tagLabels:
@@ -173,7 +192,7 @@ func (n *Node) parse(message string) error {
 			n.Silent = wire.Flag(value)
 		}
 	}
-	return records.Err()
+	return nil
 }
 
 func (p *Pod) append(b []byte) []byte {
@@ -191,9 +210,11 @@ func (p *Pod) append(b []byte) []byte {
 }
 
 func (p *Pod) parse(message string) error {
-	records := wire.NewReader(message)
-	for records.Next() {
-		switch value := records.Value(); records.Tag {
+	for size := 0; message != ""; message = message[size:] {
+		if size = wire.Size(message); size == 0 {
+			return wire.ErrTruncated
+		}
+		switch value := message[wire.HeaderSize:size]; wire.TagOf(message) {
 		case tagName:
 			p.Name = value
 		case tagNamespace:
@@ -208,7 +229,7 @@ func (p *Pod) parse(message string) error {
 			p.Services = Names{value}
 		}
 	}
-	return records.Err()
+	return nil
 }
 
 func (s *Service) append(b []byte) []byte {
@@ -224,9 +245,11 @@ func (s *Service) append(b []byte) []byte {
 }
 
 func (s *Service) parse(message string) error {
-	records := wire.NewReader(message)
-	for records.Next() {
-		switch value := records.Value(); records.Tag {
+	for size := 0; message != ""; message = message[size:] {
+		if size = wire.Size(message); size == 0 {
+			return wire.ErrTruncated
+		}
+		switch value := message[wire.HeaderSize:size]; wire.TagOf(message) {
 		case tagName:
 			s.Name = value
 		case tagNamespace:
@@ -237,7 +260,7 @@ func (s *Service) parse(message string) error {
 			s.PortName = value
 		}
 	}
-	return records.Err()
+	return nil
 }
 
 // AppendWire appends the decision as the ABI lays it out.
@@ -247,6 +270,9 @@ func (d Decision) AppendWire(b []byte) []byte {
 	b = wire.AppendText(b, tagTarget, d.Node)
 	b = wire.AppendText(b, tagSelector, d.Selector)
 	b = wire.AppendFlag(b, tagFallback, d.Fallback)
+	if d.Limit.Key == "" && d.Limit.Count == 0 && d.Limit.Per == 0 {
+		return b
+	}
 	b = wire.AppendText(b, tagLimitKey, d.Limit.Key)
 	b = wire.AppendUint(b, tagLimitCount, uint64(d.Limit.Count), 4)
 	return wire.AppendUint(b, tagLimitPer, uint64(d.Limit.Per), 8)

@@ -10,6 +10,7 @@ import (
 var (
 	input, output []byte
 	policy        Policy
+	reused        Request
 )
 
 //go:wasmimport postern log
@@ -53,9 +54,13 @@ func rank(size uint32) uint64 {
 }
 
 func request(size uint32) *Request {
-	// The copy lets a policy keep the request's strings.
-	r, err := ParseRequest(string(input[:size]))
-	if err != nil {
+	r, message := &reused, unsafe.String(unsafe.SliceData(input[:size]), size)
+	if reuseRequests {
+		reused = Request{}
+	} else {
+		r, message = new(Request), string(input[:size])
+	}
+	if err := r.parse(message); err != nil {
 		panic(err)
 	}
 	return r

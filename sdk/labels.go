@@ -40,12 +40,17 @@ func (l Labels) All() iter.Seq2[string, string] {
 
 // Lookup returns the value of key and whether it is there.
 func (l Labels) Lookup(key string) (string, bool) {
-	for k, value := range l.All() {
-		if k == key {
-			return value, true
+	for rest := l.records; ; {
+		keySize := wire.Size(rest)
+		valueSize := wire.Size(rest[keySize:])
+		if valueSize == 0 {
+			return "", false
 		}
+		if rest[wire.HeaderSize:keySize] == key {
+			return rest[keySize+wire.HeaderSize : keySize+valueSize], true
+		}
+		rest = rest[keySize+valueSize:]
 	}
-	return "", false
 }
 
 // Get returns the value of key, or "".

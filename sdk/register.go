@@ -2,7 +2,7 @@ package sdk
 
 import "errors"
 
-// Policy decides one request. It may keep the request and its strings.
+// Policy decides one request. It may keep the request and its strings, unless it has called [ReuseRequests].
 type Policy func(*Request) Decision
 
 // Factory makes a policy from the module's settings, a JSON object that is {}
@@ -10,7 +10,15 @@ type Policy func(*Request) Decision
 // sees its text.
 type Factory func(settingsJSON []byte) (Policy, error)
 
-var registered Factory
+var (
+	registered    Factory
+	reuseRequests bool
+)
+
+// ReuseRequests promises that this module keeps no request, and no string, [Labels] or [Names]
+// from one, after it has answered: the next request overwrites them. Use [strings.Clone] for
+// what must last. A call then allocates nothing, and takes about half the time. Call it from init.
+func ReuseRequests() { reuseRequests = true }
 
 // Register makes p this module's policy. Call it once, from an init function.
 // The module then refuses any settings; package settings is for one that has some.

@@ -12,6 +12,9 @@ const ellipsis = "..."
 // Line returns s as one printable line of at most limit bytes. White space
 // becomes a blank; controls, direction marks and invalid bytes become '?'.
 func Line(s string, limit int) string {
+	if len(s) <= limit && isPlainASCII(s) {
+		return s
+	}
 	cut := len(s) > limit*utf8.UTFMax
 	if cut {
 		s = s[:limit*utf8.UTFMax]
@@ -28,6 +31,15 @@ func Line(s string, limit int) string {
 		end--
 	}
 	return s[:end] + ellipsis
+}
+
+func isPlainASCII(s string) bool {
+	for i := range len(s) {
+		if s[i] < ' ' || s[i] > '~' {
+			return false
+		}
+	}
+	return true
 }
 
 func printable(r rune) rune {

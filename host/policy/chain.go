@@ -132,10 +132,10 @@ var (
 )
 
 // encode writes the time last, so that what comes before it is the same whenever the request is.
-func (q *question) encode(r *sdk.Request) {
+func (q *question) encode(r *sdk.Request, mode sdk.Mode) {
 	at := sdk.Request{Time: r.Time}
 	q.request, q.live = *r, false
-	q.request.Time = time.Time{}
+	q.request.Time, q.request.Mode = time.Time{}, mode
 	q.facts = q.request.AppendWire(q.call.Request[:0])
 	q.request.Time = at.Time
 	q.call = sandbox.Call{Request: at.AppendWire(q.facts), Key: maphash.Bytes(keySeed, q.facts)}
@@ -152,9 +152,7 @@ func (c *Chain) put(r *sdk.Request, run func(*generation, *question) (verdict Ve
 		}
 		// After SIGHUP the configured mode is ahead of the chain's for a moment, and
 		// a module must be told the one that will really route.
-		asked := *r
-		asked.Mode = s.mode
-		q.encode(&asked)
+		q.encode(r, s.mode)
 		if verdict, current := run(s, q); current {
 			return verdict
 		}

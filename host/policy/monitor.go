@@ -42,7 +42,7 @@ func (b *backlog) work(log *slog.Logger, next monitored) {
 	var q question
 	for more := true; more; next, more = b.advance() {
 		e, start := next.entry, time.Now()
-		q.encode(&next.request)
+		q.encode(&next.request, next.request.Mode)
 		answer, err := e.ask(q.call, chainTimeout)
 		if errors.Is(err, sandbox.ErrClosed) {
 			e.counters.skipped.Add(1)

@@ -37,10 +37,8 @@ func (c *Chain) score(s *generation, candidates []*sdk.Request, scores [][]int32
 	requests := make([][]byte, len(candidates))
 	key := uint64(len(candidates)) // so that it is not the key of a decision
 	for i, r := range candidates {
-		asked := *r
-		asked.Mode = s.mode
 		var q question
-		q.encode(&asked)
+		q.encode(r, s.mode)
 		requests[i], key = q.call.Request, key+q.call.Key
 	}
 	for _, e := range s.entries {

@@ -130,7 +130,7 @@ func (r Recent) Replay(ctx context.Context, module *sandbox.Module) (Replayed, e
 		}
 		after := recorded.Without
 		if decider := (Verdict{Module: after.Module}); decider.Module == "" || decider.Builtin() || compareNames(r.Module, decider.Module) < 0 {
-			q.encode(request)
+			q.encode(request, request.Mode)
 			if verdict, _ := alone.run(&q, nil); verdict.Module != "" {
 				after = newOutcome(verdict)
 			}

@@ -32,3 +32,10 @@ var Release = &Need{name: "the released postern", optional: true, prepare: func(
 	})
 	return filepath.Join(dir, "postern"), err
 }}
+
+// ReleaseSource writes the source of the last release into dir, from git history.
+func ReleaseSource(dir string) error {
+	unpack := exec.Command("sh", "-ec", `git archive --output="$1/source.tar" `+releaseCommit+`; tar -C "$1" -xf "$1/source.tar"`, "sh", dir)
+	unpack.Dir = Checkout()
+	return runTool(unpack)
+}

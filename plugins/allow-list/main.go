@@ -26,7 +26,10 @@ type Rule struct {
 	labels sdk.Labels
 }
 
-func init() { settings.Register(newPolicy) }
+func init() {
+	settings.Register(newPolicy)
+	sdk.ReuseRequests()
+}
 
 func newPolicy(s Settings) (sdk.Policy, error) {
 	if s.Rules == nil {

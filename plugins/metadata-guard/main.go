@@ -34,6 +34,7 @@ var (
 
 func init() {
 	settings.Register(func(s Settings) (sdk.Policy, error) { return s.decide, nil })
+	sdk.ReuseRequests()
 }
 
 func (s Settings) decide(r *sdk.Request) sdk.Decision {

@@ -41,8 +41,8 @@ func End(b []byte, mark int) []byte {
 
 // Append appends one record.
 func Append(b []byte, tag Tag, value string) []byte {
-	b, mark := Begin(b, tag)
-	return End(append(b, value...), mark)
+	n := len(value)
+	return append(append(b, byte(tag), byte(tag>>8), byte(n), byte(n>>8), byte(n>>16), byte(n>>24)), value...)
 }
 
 // AppendText appends one record, unless its value is empty.
@@ -71,11 +71,25 @@ func AppendFlag(b []byte, tag Tag, v bool) []byte {
 	if !v {
 		return b
 	}
-	return Append(b, tag, "\x01")
+	return append(b, byte(tag), byte(tag>>8), 1, 0, 0, 0, 1)
 }
 
-// Reader steps through the records of a message. It keeps offsets and not
-// strings, since Go's WASM code pays dearly for each call and each pointer that it stores.
+// Size returns the length of the first record of message, header included, or 0 if
+// no whole record is there. It and [TagOf] are small enough to be inlined, since Go's WASM
+// code pays dearly for each call.
+func Size(message string) int {
+	if len(message) >= HeaderSize {
+		if n := HeaderSize + uint64(uint32(message[2])|uint32(message[3])<<8|uint32(message[4])<<16|uint32(message[5])<<24); n <= uint64(len(message)) {
+			return int(n)
+		}
+	}
+	return 0
+}
+
+// TagOf returns the tag of the first record of message, which must have one.
+func TagOf(message string) Tag { return Tag(message[0]) | Tag(message[1])<<8 }
+
+// Reader steps through the records of a message.
 type Reader struct {
 	Tag        Tag
 	message    string
@@ -88,16 +102,11 @@ func NewReader(message string) Reader { return Reader{message: message} }
 // Next moves to the next record and reports whether there is one.
 func (r *Reader) Next() bool {
 	rest := r.message[r.end:]
-	if len(rest) < HeaderSize {
+	n := Size(rest)
+	if n == 0 {
 		return false
 	}
-	n := uint64(rest[2]) | uint64(rest[3])<<8 | uint64(rest[4])<<16 | uint64(rest[5])<<24
-	if n > uint64(len(rest)-HeaderSize) {
-		return false
-	}
-	r.Tag = Tag(rest[0]) | Tag(rest[1])<<8
-	r.start = r.end + HeaderSize
-	r.end = r.start + int(n)
+	r.Tag, r.start, r.end = TagOf(rest), r.end+HeaderSize, r.end+n
 	return true
 }
 

@@ -96,6 +96,9 @@ func (p *pool) await(key uint64, maxWait time.Duration) *slot {
 	p.queued.Add(1)
 	p.grant()
 	p.mu.Unlock()
+	if len(w.granted) > 0 {
+		return <-w.granted // and no timer is made
+	}
 	select {
 	case s := <-w.granted:
 		return s

@@ -4,7 +4,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -27,18 +26,29 @@ import (
 
 const (
 	runs = 5
-	span = 500 * time.Millisecond
+	span = 250 * time.Millisecond
 )
 
-// Each example looks at the request and passes it, so the whole chain runs.
-var exampleSettings = map[string]string{
-	"allow-list":     `{"rules":[{"namespaces":["kube-system"]},{"labels":{"app.kubernetes.io/name":"webhook"},"namespaces":["default"],"ports":[8443]}]}`,
-	"metadata-guard": `{}`,
-	"site-gateway":   `{"sites":[{"name":"lab","networks":["192.168.50.0/24"]}]}`,
+const gatewaySettings = `{"sites":[{"name":"lab","networks":["192.168.50.0/24"]}]}`
+
+// A table has its place in docs/performance.md.
+type table struct {
+	name   string
+	rows   [][]string
+	missed bool
+}
+
+// judge returns the text of a Target cell.
+func (t *table) judge(goal string, met bool) string {
+	if met {
+		return goal
+	}
+	t.missed = true
+	return goal + " (**missed**)"
 }
 
 func main() {
-	write := flag.Bool("write", false, "rewrite the table in docs/performance.md")
+	write := flag.Bool("write", false, "rewrite the tables in docs/performance.md")
 	flag.Parse()
 	if err := run(*write); err != nil {
 		log.Fatal(err)
@@ -51,75 +61,55 @@ func run(write bool) error {
 		return err
 	}
 	defer os.RemoveAll(scratch)
-	builtin, _, builtinErr := load(filepath.Join(scratch, "none"))
-	three, _, threeErr := load(filepath.Join(scratch, "three"), "allow-list", "metadata-guard")
-	one, loading, oneErr := load(filepath.Join(scratch, "one"), "site-gateway")
-	if err := errors.Join(builtinErr, threeErr, oneErr); err != nil {
-		return err
-	}
-	one.Close()
-
-	var mean, p99, chain, scaling []float64
-	for range runs {
-		alone, aloneErr := cases.Measure(span, decider(builtin))
-		chained, chainedErr := cases.Measure(span, decider(three))
-		if err := cmp.Or(aloneErr, chainedErr); err != nil {
-			return err
+	for _, measure := range []func(string) (table, error){compareWithRelease, measureLimits} {
+		result, measureErr := measure(scratch)
+		if measureErr != nil {
+			return measureErr
 		}
-		mean, p99, chain = append(mean, alone.Mean), append(p99, alone.P99), append(chain, chained.Mean)
-		scaling = append(scaling, rate(builtin, 2)/rate(builtin, 1))
-	}
-
-	rows, missed := [][]string{{"Figure", "Measured", "Target"}}, false
-	for _, f := range []struct {
-		title, unit   string
-		value, target float64
-		atLeast       bool
-	}{
-		{"A built-in decision, mean", " µs", median(mean), 10, false},
-		{"A built-in decision, p99", " µs", median(p99), 100, false},
-		{"A chain of three, mean", " µs", median(chain), 30, false},
-		{"Rate on two cores, against one", "×", median(scaling), 1.6, true},
-		{"Loading a new module in Go, with settings", " s", loading.Seconds(), 5, false},
-	} {
-		goal, met := fmt.Sprintf("at most %g%s", f.target, f.unit), f.value <= f.target
-		if f.atLeast {
-			goal, met = fmt.Sprintf("at least %g%s", f.target, f.unit), f.value >= f.target
+		fmt.Printf("%s\n\n", figures.Markdown(result.rows))
+		if write {
+			err = errors.Join(err, figures.Publish(result.name, result.rows))
 		}
-		if !met {
-			goal, missed = goal+" (**missed**)", true
+		if result.missed {
+			err = errors.Join(err, errors.New("a target was missed"))
 		}
-		rows = append(rows, []string{f.title, fmt.Sprintf("%.1f%s", f.value, f.unit), goal})
-	}
-	fmt.Println(figures.Markdown(rows))
-	if write {
-		err = figures.Publish("policy", rows)
-	}
-	if missed {
-		err = errors.Join(err, errors.New("a target was missed"))
 	}
 	return err
 }
 
-// load returns a chain of the examples and the pod module, and how long the examples took to load.
-func load(dir string, examples ...string) (*policy.Chain, time.Duration, error) {
-	cfg := config.Config{Egress: config.Egress{EgressSelectorMode: config.ModePod, PluginsDir: dir}}
+func measureLimits(scratch string) (table, error) {
+	cfg := config.Config{Egress: config.Egress{EgressSelectorMode: config.ModePod, PluginsDir: filepath.Join(scratch, "plugins")}}
 	live := config.NewLive(&cfg)
-	chain := policy.New(live, dir+".cache", slog.New(slog.DiscardHandler))
+	chain := policy.New(live, filepath.Join(scratch, "cache"), slog.New(slog.DiscardHandler))
+	defer chain.Close()
 	chain.Reload()
 
-	next := cfg
-	next.Policies = map[string]config.Policy{}
-	err := os.Mkdir(dir, 0o755)
-	for _, name := range examples {
-		options := config.DefaultPolicy()
-		options.Settings = []byte(exampleSettings[name])
-		next.Policies[name] = options
-		err = errors.Join(err, os.Symlink(filepath.Join(lab.Checkout(), "plugins", name+".wasm"), filepath.Join(dir, name+".wasm")))
+	var p99, scaling []float64
+	for range runs {
+		timing, err := cases.Measure(span, decider(chain))
+		if err != nil {
+			return table{}, err
+		}
+		p99, scaling = append(p99, timing.P99), append(scaling, rate(chain, 2)/rate(chain, 1))
 	}
+
+	next, options := cfg, config.DefaultPolicy()
+	options.Settings = []byte(gatewaySettings)
+	next.Policies = map[string]config.Policy{"site-gateway": options}
+	err := errors.Join(os.Mkdir(cfg.PluginsDir, 0o755),
+		os.Symlink(filepath.Join(lab.Checkout(), "plugins", "site-gateway.wasm"), filepath.Join(cfg.PluginsDir, "site-gateway.wasm")))
 	start := time.Now()
 	live.Apply(&next)
-	return chain, time.Since(start), errors.Join(err, decider(chain)())
+	loading := time.Since(start)
+
+	result := table{name: "policy"}
+	result.rows = [][]string{
+		{"Figure", "Measured", "Target"},
+		{"A built-in decision, p99", fmt.Sprintf("%.1f µs", median(p99)), result.judge("at most 100 µs", median(p99) <= 100)},
+		{"Rate on two cores, against one", fmt.Sprintf("%.1f×", median(scaling)), result.judge("at least 1.6×", median(scaling) >= 1.6)},
+		{"Loading a new module in Go, with settings", fmt.Sprintf("%.1f s", loading.Seconds()), result.judge("at most 5 s", loading <= 5*time.Second)},
+	}
+	return result, errors.Join(err, decider(chain)())
 }
 
 func decider(chain *policy.Chain) func() error {

@@ -11,6 +11,7 @@ func own() sdk.Decision { return sdk.Direct("on this server's own node") }
 // Register makes p the module's policy, with the rankers that every mode shares.
 func Register(p sdk.Policy) {
 	sdk.Register(p)
+	sdk.ReuseRequests()
 	sdk.RegisterRanker(sdk.RankingEndpoints, rankEndpoint)
 	sdk.RegisterRanker(sdk.RankingOwners, rankOwner)
 }

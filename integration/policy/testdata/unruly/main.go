@@ -10,7 +10,10 @@ import (
 	"github.com/postern-project/postern/sdk"
 )
 
-var hoard [][]byte
+var (
+	hoard [][]byte
+	kept  []*sdk.Request
+)
 
 func recurse(n int) int { return recurse(n+1) + 1 }
 
@@ -37,6 +40,13 @@ func init() {
 			_, dialErr := net.Dial("tcp", "127.0.0.1:6443")
 			return sdk.Deny(fmt.Sprintf("file %t, network %t, variables %d, clock %t",
 				fileErr == nil, dialErr == nil, len(os.Environ()), time.Since(r.Time).Abs() < time.Minute))
+		case 9008:
+			kept = append(kept, r)
+			all := ""
+			for _, r := range kept {
+				all += r.Host + r.Time.Format(" 05,")
+			}
+			return sdk.Deny(all)
 		}
 		return sdk.Pass()
 	})
