@@ -3,16 +3,11 @@
 package main
 
 import (
-	"context"
-	"fmt"
 	"os"
-	"os/signal"
-	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
-	"github.com/postern-project/postern/host/plaintext"
+	"github.com/postern-project/postern/cmd/internal/cli"
 	"github.com/postern-project/postern/host/version"
 )
 
@@ -41,21 +36,4 @@ func rootCommand() *cobra.Command {
 	return root
 }
 
-func main() { os.Exit(run()) }
-
-func run() int {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	// The first signal asks for a clean stop; a second ends the process at once.
-	context.AfterFunc(ctx, stop)
-	root := rootCommand()
-	root.SetArgs(withDoubleDashes(root, os.Args[1:]))
-	err := root.ExecuteContext(ctx)
-	if err == nil {
-		return 0
-	}
-	for line := range strings.Lines(strings.TrimSpace("Error: " + err.Error())) {
-		fmt.Fprintln(os.Stderr, plaintext.Line(strings.TrimRight(line, "\n"), 4096))
-	}
-	return 1
-}
+func main() { os.Exit(cli.Run(rootCommand())) }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/postern-project/postern/cmd/internal/cli"
 	"github.com/postern-project/postern/host/health"
 )
 
@@ -42,7 +43,7 @@ func TestEveryCommandHasExamplesThatParse(t *testing.T) {
 				err = found.ValidateArgs(found.Flags().Args())
 			}
 			// A command may have subcommands and a job of its own, as connections has.
-			if err != nil || reflect.ValueOf(found.RunE).Pointer() == reflect.ValueOf(chooseSubcommand).Pointer() {
+			if err != nil || reflect.ValueOf(found.RunE).Pointer() == reflect.ValueOf(cli.ChooseSubcommand).Pointer() {
 				t.Errorf("the example %q does not run a command: %v", example[0], err)
 			}
 		}
@@ -50,7 +51,7 @@ func TestEveryCommandHasExamplesThatParse(t *testing.T) {
 }
 
 func TestALongFlagMayHaveOneDash(t *testing.T) {
-	got := withDoubleDashes(rootCommand(), strings.Fields("config check -debug -token=x -t debug --kubelet-arg -node-ip=x -o json -- -debug"))
+	got := cli.WithDoubleDashes(rootCommand(), strings.Fields("config check -debug -token=x -t debug --kubelet-arg -node-ip=x -o json -- -debug"))
 	if want := strings.Fields("config check --debug --token=x -t debug --kubelet-arg -node-ip=x -o json -- -debug"); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}

@@ -11,11 +11,11 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/postern-project/postern/host/agent/internal/apicache"
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/failover"
-	"github.com/postern-project/postern/host/join"
-	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/internal/kubeapi"
+	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 )
@@ -35,8 +35,8 @@ func listenLocally() (listener net.Listener, err error) {
 	return net.Listen("tcp", "127.0.0.1:0")
 }
 
-func (n *Node) access(purpose join.Purpose, address net.Addr) kubeconfig.Access {
-	return kubeconfig.Access{Address: address.String(), CAFile: n.dir.serverCA(), CertFile: n.dir.cert(purpose), KeyFile: n.dir.key(purpose)}
+func (n *Node) access(purpose protocol.Purpose, address net.Addr) kubeapi.Access {
+	return kubeapi.Access{Address: address.String(), CAFile: n.dir.serverCA(), CertFile: n.dir.cert(purpose), KeyFile: n.dir.key(purpose)}
 }
 
 func (n *Node) writeKubeconfigs(cfg *config.Config, address net.Addr) error {
@@ -44,10 +44,10 @@ func (n *Node) writeKubeconfigs(cfg *config.Config, address net.Addr) error {
 	if err != nil {
 		return err
 	}
-	if err := access[apicache.Kubelet].Write(n.Files().KubeletKubeconfig); err != nil {
+	if err := access[offlineapi.Kubelet].Write(n.Files().KubeletKubeconfig); err != nil {
 		return err
 	}
-	return access[apicache.KubeProxy].Write(n.Files().KubeProxyKubeconfig)
+	return access[offlineapi.KubeProxy].Write(n.Files().KubeProxyKubeconfig)
 }
 
 func (n *Node) balancer() *failover.Balancer {
@@ -61,7 +61,7 @@ func (n *Node) balancer() *failover.Balancer {
 			return supervisor.DialTCP(ctx, address)
 		},
 		TLSClientConfig: pki.LocalTLS(roots, func() (*tls.Certificate, error) {
-			pair, err := tls.LoadX509KeyPair(n.dir.cert(join.ForKubeletClient), n.dir.key(join.ForKubeletClient))
+			pair, err := tls.LoadX509KeyPair(n.dir.cert(protocol.ForKubeletClient), n.dir.key(protocol.ForKubeletClient))
 			return &pair, err
 		}),
 		IdleConnTimeout: time.Minute,

@@ -7,12 +7,12 @@ import (
 	"sync"
 	"time"
 
-	"github.com/postern-project/postern/host/authorizer"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/dialcheck"
 	"github.com/postern-project/postern/host/internal/serverlist"
-	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/tunnel"
@@ -24,7 +24,7 @@ const defaultKubeletPort = 10250
 type Link struct {
 	resumeTimeout *time.Duration
 	node          *Node
-	authorizer    *authorizer.Authorizer
+	authorizer    *dialcheck.Authorizer
 	client        *tunnel.Client // nil before Prepare
 	told          chan struct{}  // closed at the first settings
 	up            chan struct{}
@@ -34,8 +34,8 @@ type Link struct {
 
 // NewLink returns a Link that connects once it is run.
 func NewLink(cfg *config.Config, node *Node) *Link {
-	options := authorizer.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
-	return &Link{resumeTimeout: cfg.AgentResumeTimeout(), node: node, authorizer: authorizer.New(options), told: make(chan struct{}), up: make(chan struct{}), services: new(sync.Map)}
+	options := dialcheck.Options{Node: node.request.Node, Allow: cfg.EgressAllow, Kubelet: KubeletAddress(cfg), Log: node.log}
+	return &Link{resumeTimeout: cfg.AgentResumeTimeout(), node: node, authorizer: dialcheck.New(options), told: make(chan struct{}), up: make(chan struct{}), services: new(sync.Map)}
 }
 
 // KubeletAddress returns where cfg has the kubelet listen. The IP is invalid for every address.
@@ -59,7 +59,7 @@ func (l *Link) Prepare() {
 	l.client = tunnel.NewClient(tunnel.ClientOptions{
 		ResumeTimeout: l.resumeTimeout,
 		Seeds:         []string{n.options.Seed},
-		Known:         join.TunnelServers(n.identity.Load().Servers),
+		Known:         protocol.TunnelServers(n.identity.Load().Servers),
 		TLS:           n.tlsConfig,
 		Dial:          l.dial,
 		OnSettings: func(settings tunnel.Settings) {

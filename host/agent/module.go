@@ -2,16 +2,19 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"net"
 
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/certificates"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 	"github.com/postern-project/postern/host/internal/startup"
-	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -19,14 +22,21 @@ import (
 var Module = fx.Module("agent",
 	fx.Provide(
 		NewNode, NewLink,
-		autonomyChecks,
 		func(n *Node) certificates.Out { return certificates.Out{Rotator: n.Rotate} },
 		func(l *Link) health.Out { return health.Out{Check: health.Check{Name: "tunnel", Report: l.report}} },
 	),
 	fx.Invoke(run),
 )
 
-func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link) {
+type optional struct {
+	fx.In
+	Offline offlineapi.Cache `optional:"true"`
+}
+
+func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link, given optional) error {
+	if n.offline = given.Offline; n.offline == nil && n.request.Node.Autonomous {
+		return errors.New("node-autonomy needs the module of package autonomous")
+	}
 	var local net.Listener
 	var step pki.Step
 	balancer := n.balancer()
@@ -55,13 +65,14 @@ func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link) {
 	}
 	lc = startup.Add(lc, startup.Step{Name: "tunnels", Needs: startup.NodeJoined, Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
-		client, err := n.access(join.ForKubeletClient, local.Addr()).Client()
+		api, err := kubeapi.NewCore(n.access(protocol.ForKubeletClient, local.Addr()).RESTConfig())
 		if err == nil {
-			err = link.authorizer.Run(ctx, client)
+			err = link.authorizer.Run(ctx, api)
 		}
 		if err != nil {
 			n.log.Error("Cannot watch this node's pods, so dials to them will be refused", "error", err)
 		}
 	}))
 	lc.Append(background.Hook(link.Run))
+	return nil
 }

@@ -12,10 +12,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/postern-project/postern/host/agent/internal/autonomy"
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/internal/wgkey"
-	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -47,9 +47,9 @@ func (o Options) token() token.Token {
 type Node struct {
 	options Options
 	dir     identityDir
-	request join.Request
+	request protocol.Request
 	log     *slog.Logger
-	offline *autonomy.Proxy // nil without node-autonomy
+	offline offlineapi.Cache // nil without node-autonomy
 
 	identity atomic.Pointer[identity] // nil until the first join
 	started  chan struct{}
@@ -72,12 +72,9 @@ type Node struct {
 func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description, log *slog.Logger) (*Node, error) {
 	n := &Node{
 		options: options, dir: identityDir(dir.Agent()), log: log,
-		request: join.Request{Node: description, Server: options.Server, CAStep: new(pki.Step)},
+		request: protocol.Request{Node: description, Server: options.Server, CAStep: new(pki.Step)},
 		started: make(chan struct{}), rejected: make(chan struct{}, 1), serversChanged: make(chan struct{}, 1),
 		stepChanged: make(chan struct{}, 1), reloads: make(chan Reload),
-	}
-	if description.Autonomous {
-		n.offline = autonomy.New(description.Name, n.dir.autonomy(), log)
 	}
 	id, err := n.dir.load()
 	switch {
@@ -115,7 +112,7 @@ func (n *Node) Wait(ctx context.Context) error {
 }
 
 // Cluster returns the cluster's settings. Call it after Wait.
-func (n *Node) Cluster() join.Cluster { return n.identity.Load().Cluster }
+func (n *Node) Cluster() protocol.Cluster { return n.identity.Load().Cluster }
 
 // Files returns the paths of the node's credentials, which exist after Wait.
 func (n *Node) Files() Files { return n.dir.files() }
@@ -127,21 +124,21 @@ func (n *Node) OnRenew(f func()) {
 	n.renewed = append(n.renewed, f)
 }
 
-// Get asks any server's supervisor as this node. An answer other than 2xx is a *join.Refusal.
+// Get asks any server's supervisor as this node. An answer other than 2xx is a *protocol.Refusal.
 func (n *Node) Get(ctx context.Context, path string) (*http.Response, error) {
 	return fromAnyServer(ctx, n, func(address string) (*http.Response, error) {
 		return n.pollingClient(address).Do(ctx, http.MethodGet, path, nil)
 	})
 }
 
-func (n *Node) client(address string) *join.Client {
+func (n *Node) client(address string) *protocol.Client {
 	id := n.identity.Load()
-	return join.NewClient(address, id.ca, id.certificate)
+	return protocol.NewClient(address, id.ca, id.certificate)
 }
 
 func (n *Node) tlsConfig() *tls.Config {
 	id := n.identity.Load()
-	return join.TLSConfig(id.ca, id.certificate)
+	return protocol.TLSConfig(id.ca, id.certificate)
 }
 
 // fromAnyServer returns the first answer, or a final refusal, or else the first server's error.
@@ -149,9 +146,9 @@ func fromAnyServer[T any](ctx context.Context, n *Node, ask func(address string)
 	for _, address := range n.supervisors() {
 		got, err := ask(address)
 		if !errors.Is(ctx.Err(), context.Canceled) {
-			n.failures.note(address, err != nil && !join.Final(err))
+			n.failures.note(address, err != nil && !protocol.Final(err))
 		}
-		if err == nil || join.Final(err) || ctx.Err() != nil {
+		if err == nil || protocol.Final(err) || ctx.Err() != nil {
 			return got, err
 		}
 		if first == nil {

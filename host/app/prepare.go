@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/fx"
 
+	"github.com/postern-project/postern/host/app/internal/assembly"
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controlplane"
@@ -42,14 +43,14 @@ func remoteIdentity(ctx context.Context, cfg *config.Config, dir datadir.Dir, lo
 			return err
 		}))
 	}
-	parts := fx.Options(fx.Options(common...), controlplane.Preflight, preflightFirst, fx.Provide(datastore.NewVault), fx.Invoke(load))
+	parts := fx.Options(fx.Options(assembly.Common...), controlplane.Preflight, preflightFirst, fx.Provide(datastore.NewVault), fx.Invoke(load))
 	if !cfg.DisableAgent && !cfg.DisableKubelet {
 		parts = fx.Options(parts, fx.Provide(node.Preflight))
 	}
 	quiet := *cfg
 	quiet.Warnings = nil // the server itself logs them
 	// A start that is cut short returns while its hook still runs, and may yet write id.
-	if err := run(ctx, &quiet, dir, log, parts, func(context.Context) {}); err != nil || ctx.Err() != nil {
+	if err := assembly.Run(ctx, &quiet, dir, log, parts, func(context.Context) {}); err != nil || ctx.Err() != nil {
 		return nil, err
 	}
 	return fx.Replace(id), nil

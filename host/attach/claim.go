@@ -6,16 +6,13 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/postern-project/postern/host/attach/internal/handshake"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/nodeinfo"
 )
 
-const (
-	nodeHeader  = "Postern-Node"
-	allowHeader = "Postern-Allow"
-	// MaxAllowBytes keeps a Claim well inside the supervisor's limit on headers.
-	MaxAllowBytes = 16 << 10
-)
+// MaxAllowBytes keeps a Claim well inside the supervisor's limit on headers.
+const MaxAllowBytes = handshake.MaxAllowBytes
 
 // A Claim is what an agent says of itself with each request. Its credential must bear it out.
 type Claim struct {
@@ -25,21 +22,11 @@ type Claim struct {
 }
 
 // Header returns the claim as an agent sends it.
-func (c Claim) Header() (http.Header, error) {
-	rules := make([]string, len(c.Allow))
-	for i, rule := range c.Allow {
-		rules[i] = rule.String()
-	}
-	allow := strings.Join(rules, " ")
-	if len(allow) > MaxAllowBytes {
-		return nil, fmt.Errorf("egress-allow takes %d bytes, and the limit is %d; use fewer and wider networks", len(allow), MaxAllowBytes)
-	}
-	return http.Header{nodeHeader: {c.Node}, allowHeader: {allow}}, nil
-}
+func (c Claim) Header() (http.Header, error) { return handshake.Claim(c.Node, c.Allow) }
 
 // ReadClaim leaves out a rule that it cannot read, so that a newer agent may send newer ones.
 func ReadClaim(header http.Header) (Claim, error) {
-	c, allow := Claim{Node: header.Get(nodeHeader)}, header.Get(allowHeader)
+	c, allow := Claim{Node: header.Get(handshake.NodeHeader)}, header.Get(handshake.AllowHeader)
 	if c.Node == "" {
 		return c, errors.New("this server is attached to a cluster that it does not run; set kubeconfig on the agent too")
 	}

@@ -13,6 +13,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/postern-project/postern/host/internal/kubeapi"
 )
 
 // ErrSealed is the error of a registration that comes too late.
@@ -50,7 +52,7 @@ func (r *Registry) NodeLister() corelisters.NodeLister {
 
 // Nodes adds a handler to the shared Node informer.
 func (r *Registry) Nodes(h Handler[*corev1.Node]) error {
-	return r.register("a Node handler", func() error { return r.handle(r.nodes, h.events()) })
+	return r.register("a Node handler", func() error { return r.handle(r.nodes, kubeapi.Events(h.Set, h.Delete)) })
 }
 
 // Go runs work on every server once all handlers have seen the first list.
@@ -76,12 +78,12 @@ func (r *Registry) Lead(work func(context.Context)) error {
 func Watch[O, L runtime.Object, T metav1.ObjectMetaAccessor](r *Registry, source Source[L], keep func(O) T, h Handler[T]) error {
 	var example O
 	return r.register(fmt.Sprintf("an informer of %T", example), func() error {
-		informer, err := newInformer(r.log, r.client, source, keep)
+		informer, err := kubeapi.NewInformer(r.log, r.client, source, keep)
 		if err != nil {
 			return err
 		}
 		r.plan.informers = append(r.plan.informers, informer)
-		return r.handle(informer, h.events())
+		return r.handle(informer, kubeapi.Events(h.Set, h.Delete))
 	})
 }
 

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/postern-project/postern/host/background"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 )
 
 // Params are the Runner's dependencies.
@@ -40,7 +41,7 @@ type Runner struct {
 // NewRunner registers and seals every controller, so no Runner exists that
 // could start an informer ahead of one of them.
 func NewRunner(p Params) (*Runner, error) {
-	nodes, err := newInformer(p.Log, p.Client, Where(p.Client.CoreV1().Nodes(), "metadata.name", string(p.OnlyNode)), trimNode)
+	nodes, err := kubeapi.NewInformer(p.Log, p.Client, Where(p.Client.CoreV1().Nodes(), "metadata.name", string(p.OnlyNode)), trimNode)
 	if err != nil {
 		return nil, err
 	}

@@ -9,22 +9,21 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/postern-project/postern/host/config"
+	"github.com/postern-project/postern/host/internal/claimed"
 	"github.com/postern-project/postern/host/internal/cmdline"
 )
 
 // AliasAddressType is the type of the Node address that the API server prefers
 // for a kubelet. Only a node that its own IP does not identify has one.
-const AliasAddressType corev1.NodeAddressType = "PosternIP"
-
-var aliasNetwork = netip.MustParsePrefix("fd70:6f73:7465::/48")
+const AliasAddressType corev1.NodeAddressType = claimed.AliasType
 
 // Alias returns an address that means the node of this name to the index, and
 // that no packet ever carries. A name would do for logs and exec, but nodes/proxy
 // refuses one that the API server's host cannot resolve. Kubelets' certificates
 // hold it, so its derivation must never change.
 func Alias(node string) netip.Addr {
-	ip, sum := aliasNetwork.Addr().As16(), sha256.Sum256([]byte(node))
-	copy(ip[aliasNetwork.Bits()/8:], sum[:])
+	ip, sum := claimed.AliasNetwork.Addr().As16(), sha256.Sum256([]byte(node))
+	copy(ip[claimed.AliasNetwork.Bits()/8:], sum[:])
 	return netip.AddrFrom16(ip)
 }
 

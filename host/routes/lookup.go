@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/postern-project/postern/host/internal/claimed"
 	"github.com/postern-project/postern/sdk"
 )
 
@@ -46,7 +47,7 @@ type Match struct {
 func (x *Index) Lookup(at netip.AddrPort) Match {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
-	if aliasNetwork.Contains(at.Addr()) {
+	if claimed.AliasNetwork.Contains(at.Addr()) {
 		if named := x.aliases[at.Addr()]; len(named) == 1 {
 			return x.atNode(named[0], named[0].IP(), at.Port())
 		}
@@ -68,7 +69,7 @@ func (x *Index) Lookup(at netip.AddrPort) Match {
 
 // LookupName says what listens at a port of the node with that name, if any.
 func (x *Index) LookupName(name string, port uint16) (Match, bool) {
-	name = canonicalName(name)
+	name = claimed.CanonicalName(name)
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	// No node can take the name of another's object by listing it as its own.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/claimed"
 )
 
 // Module provides the *Index and the controller that fills it.
@@ -37,7 +38,7 @@ func self(cfg *config.Config) Server {
 		}
 	}
 	for _, name := range slices.Concat(cfg.TLSSAN, cfg.NodeInternalDNS, cfg.NodeExternalDNS) {
-		s.IPs, s.Names = appendIP(s.IPs, name), append(s.Names, name)
+		s.IPs, s.Names = claimed.AppendIP(s.IPs, name), append(s.Names, name)
 	}
 	return s
 }

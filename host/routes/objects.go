@@ -1,10 +1,8 @@
 package routes
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -12,6 +10,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/postern-project/postern/host/controllers"
+	"github.com/postern-project/postern/host/internal/claimed"
 	"github.com/postern-project/postern/sdk"
 )
 
@@ -59,35 +58,16 @@ func NodeOf(from *corev1.Node) *Node {
 		Name:        sharedNames.share(from.Name),
 		UID:         from.UID,
 		Labels:      sdk.NewLabels(from.Labels),
-		Names:       []string{from.Name},
 		KubeletPort: defaultKubeletPort,
 		Labelled:    from.Labels[EgressLabel] == "true",
 		created:     from.CreationTimestamp.Unix(),
 	}
 	_, n.ControlPlane = from.Labels["node-role.kubernetes.io/control-plane"]
-	if port := from.Status.DaemonEndpoints.KubeletEndpoint.Port; validPort(port) {
+	if port := from.Status.DaemonEndpoints.KubeletEndpoint.Port; claimed.ValidPort(port) {
 		n.KubeletPort = uint16(port)
 	}
-	for _, address := range from.Status.Addresses {
-		if address.Type == corev1.NodeInternalIP {
-			n.IPs = appendIP(n.IPs, address.Address)
-		}
-	}
-	// The text decides, not the type: a host name may be an IP.
-	for _, address := range from.Status.Addresses {
-		if address.Type == AliasAddressType {
-			n.Alias = cmp.Or(n.Alias, address.Address)
-		} else if _, err := netip.ParseAddr(address.Address); err == nil {
-			n.IPs = appendIP(n.IPs, address.Address)
-		} else if name := canonicalName(address.Address); name != "" && !slices.Contains(n.Names, name) {
-			n.Names = append(n.Names, name)
-		}
-	}
-	for _, text := range append([]string{from.Spec.PodCIDR}, from.Spec.PodCIDRs...) {
-		if cidr, err := netip.ParsePrefix(text); err == nil && !slices.Contains(n.PodCIDRs, cidr.Masked()) {
-			n.PodCIDRs = append(n.PodCIDRs, cidr.Masked())
-		}
-	}
+	own := claimed.ByNode(from)
+	n.IPs, n.Names, n.PodCIDRs, n.Alias = own.IPs, own.Names, own.PodCIDRs, own.Alias
 	n.Silent = slices.ContainsFunc(from.Status.Conditions, func(c corev1.NodeCondition) bool {
 		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionUnknown
 	})
@@ -137,35 +117,17 @@ func PodOf(from *corev1.Pod) *Pod {
 		Identity:       controllers.IdentityOf(&from.ObjectMeta),
 		Node:           sharedNames.share(from.Spec.NodeName),
 		ServiceAccount: sharedNames.share(from.Spec.ServiceAccountName),
-		IPs:            appendIP(nil, from.Status.PodIP),
+		IPs:            claimed.PodIPs(from),
 		HostNetwork:    from.Spec.HostNetwork,
 		Terminating:    from.DeletionTimestamp != nil,
-		Finished:       from.Status.Phase == corev1.PodSucceeded || from.Status.Phase == corev1.PodFailed,
+		Finished:       claimed.Finished(from),
 		Labels:         sharedLabels.share(sdk.NewLabels(from.Labels)),
 		created:        from.CreationTimestamp.Unix(),
 	}
-	for _, ip := range from.Status.PodIPs {
-		p.IPs = appendIP(p.IPs, ip.IP)
-	}
 	if p.running() {
-		p.addHostPorts(from.Spec.InitContainers)
-		p.addHostPorts(from.Spec.Containers)
+		p.hostPorts = claimed.HostPorts(from)
 	}
 	return p
-}
-
-func (p *Pod) addHostPorts(containers []corev1.Container) {
-	for i := range containers {
-		for _, port := range containers[i].Ports {
-			number := port.HostPort
-			if p.HostNetwork {
-				number = port.ContainerPort
-			}
-			if validPort(number) && isTCP(port.Protocol) {
-				p.hostPorts = append(p.hostPorts, netip.AddrPortFrom(parseIP(port.HostIP), uint16(number)))
-			}
-		}
-	}
 }
 
 // Service is what routing needs of a Service.
@@ -196,17 +158,17 @@ func ServiceOf(from *corev1.Service) *Service {
 	s := &Service{
 		Identity: controllers.IdentityOf(&from.ObjectMeta),
 		Labels:   sdk.NewLabels(from.Labels),
-		IPs:      appendIP(nil, from.Spec.ClusterIP),
+		IPs:      claimed.AppendIP(nil, from.Spec.ClusterIP),
 		selector: sdk.NewLabels(from.Spec.Selector),
 	}
 	if from.Spec.Type == corev1.ServiceTypeExternalName {
 		s.ExternalName = from.Spec.ExternalName
 	}
 	for _, ip := range from.Spec.ClusterIPs {
-		s.IPs = appendIP(s.IPs, ip)
+		s.IPs = claimed.AppendIP(s.IPs, ip)
 	}
 	for _, port := range from.Spec.Ports {
-		if validPort(port.Port) && isTCP(port.Protocol) {
+		if claimed.ValidPort(port.Port) && claimed.IsTCP(port.Protocol) {
 			s.Ports = append(s.Ports, Port{Name: port.Name, Number: uint16(port.Port)})
 		}
 	}
@@ -249,7 +211,7 @@ func EndpointSliceOf(from *discoveryv1.EndpointSlice) *EndpointSlice {
 		backends: make([]backend, 0, len(from.Endpoints)),
 	}
 	for _, port := range from.Ports {
-		if number := ptr.Deref(port.Port, 0); validPort(number) && isTCP(ptr.Deref(port.Protocol, "")) {
+		if number := ptr.Deref(port.Port, 0); claimed.ValidPort(number) && claimed.IsTCP(ptr.Deref(port.Protocol, "")) {
 			s.ports = append(s.ports, Port{Name: ptr.Deref(port.Name, ""), Number: uint16(number)})
 		}
 	}
@@ -265,7 +227,7 @@ func backendOf(from *discoveryv1.Endpoint) backend {
 	b := backend{node: sharedNames.share(ptr.Deref(from.NodeName, ""))}
 	// Kubernetes gives no meaning to any address but the first.
 	if len(from.Addresses) > 0 {
-		b.ip = parseIP(from.Addresses[0])
+		b.ip = claimed.ParseIP(from.Addresses[0])
 	}
 	if from.TargetRef != nil && from.TargetRef.Kind == "Pod" {
 		b.pod = from.TargetRef.Name
@@ -278,25 +240,3 @@ func backendOf(from *discoveryv1.Endpoint) backend {
 	}
 	return b
 }
-
-// parseIP returns the zero address for text that names no single host.
-func parseIP(text string) netip.Addr {
-	ip, err := netip.ParseAddr(text)
-	if ip = ip.Unmap().WithZone(""); err != nil || ip.IsUnspecified() {
-		return netip.Addr{}
-	}
-	return ip
-}
-
-func appendIP(ips []netip.Addr, text string) []netip.Addr {
-	if ip := parseIP(text); ip.IsValid() && !slices.Contains(ips, ip) {
-		return append(ips, ip)
-	}
-	return ips
-}
-
-func canonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
-
-func validPort(port int32) bool { return port > 0 && port <= 0xffff }
-
-func isTCP(p corev1.Protocol) bool { return p == "" || p == corev1.ProtocolTCP }

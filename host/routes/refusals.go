@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/postern-project/postern/host/internal/claimed"
 )
 
 // ErrServerAddress is the one refusal that an honest node may meet, at a site with a server's LAN addresses.
@@ -15,15 +17,11 @@ var ErrServerAddress = errors.New("it belongs to a server")
 // The other causes for which a claim is refused. A node writes its own addresses and its pods', and
 // may register with any pod CIDR.
 var (
-	errNotRoutable   = errors.New("it is loopback, link-local or otherwise reserved")
-	errServiceCIDR   = errors.New("it lies in service-cidr")
-	errPodNetwork    = errors.New("it is a pod address outside the node's own pod CIDR")
-	errOutsideCIDR   = errors.New("it is no part of cluster-cidr")
-	errOverlap       = errors.New("it overlaps the pod CIDR of a Node that is no younger")
-	reservedNetworks = []netip.Prefix{
-		netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("169.254.0.0/16"),
-		netip.MustParsePrefix("::1/128"), netip.MustParsePrefix("fe80::/10"), aliasNetwork,
-	}
+	errNotRoutable = errors.New("it is loopback, link-local or otherwise reserved")
+	errServiceCIDR = errors.New("it lies in service-cidr")
+	errPodNetwork  = errors.New("it is a pod address outside the node's own pod CIDR")
+	errOutsideCIDR = errors.New("it is no part of cluster-cidr")
+	errOverlap     = errors.New("it overlaps the pod CIDR of a Node that is no younger")
 )
 
 // Server is a server's name, and the addresses and further names that only its own node may claim.
@@ -42,7 +40,7 @@ func (x *Index) SetServers(servers []Server) {
 				x.serverIPs.apply(addClaim, ip.Unmap().WithZone(""), s.Name)
 			}
 			for _, name := range append([]string{s.Name}, s.Names...) {
-				x.serverNames.apply(addClaim, canonicalName(name), s.Name)
+				x.serverNames.apply(addClaim, claimed.CanonicalName(name), s.Name)
 			}
 		}
 	})
@@ -59,7 +57,7 @@ func (x *Index) CheckAddress(node string, ip netip.Addr) error {
 // checkIP applies to the addresses of a node and of its pods alike.
 func (x *Index) checkIP(node string, ip netip.Addr) error {
 	switch {
-	case !ip.IsGlobalUnicast() || aliasNetwork.Contains(ip):
+	case !ip.IsGlobalUnicast() || claimed.AliasNetwork.Contains(ip):
 		return errNotRoutable
 	case within(x.networks.Service, ip):
 		return errServiceCIDR
@@ -97,9 +95,9 @@ func (x *Index) checkName(n *Node, name string) error {
 // CheckPodCIDR says why no node can have this pod CIDR.
 func (n Networks) CheckPodCIDR(cidr netip.Prefix) error {
 	switch {
-	case len(n.Cluster) > 0 && !slices.ContainsFunc(n.Cluster, func(c netip.Prefix) bool { return c.Bits() <= cidr.Bits() && c.Contains(cidr.Addr()) }):
+	case claimed.Outside(n.Cluster, cidr):
 		return errOutsideCIDR
-	case slices.ContainsFunc(reservedNetworks, cidr.Overlaps):
+	case claimed.Reserved(cidr):
 		return errNotRoutable
 	case slices.ContainsFunc(n.Service, cidr.Overlaps):
 		return errServiceCIDR

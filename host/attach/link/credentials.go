@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/postern-project/postern/host/attach"
+	"github.com/postern-project/postern/host/attach/internal/handshake"
 	"github.com/postern-project/postern/host/certfile"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/token"
@@ -24,7 +24,7 @@ type credentials struct {
 
 func newCredentials(cfg *config.Config, joinToken token.Token, log *slog.Logger) (c *credentials, err error) {
 	c = &credentials{accountFile: cfg.ServiceAccountTokenFile, password: joinToken.Password}
-	if c.claim, err = (attach.Claim{Node: cfg.NodeName, Allow: cfg.EgressAllow}).Header(); err != nil {
+	if c.claim, err = handshake.Claim(cfg.NodeName, cfg.EgressAllow); err != nil {
 		return nil, err
 	}
 	if c.accountFile != "" {

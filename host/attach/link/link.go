@@ -13,19 +13,19 @@ import (
 	"time"
 
 	"go.uber.org/fx"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
 	"github.com/postern-project/postern/host/agent"
-	"github.com/postern-project/postern/host/attach"
-	"github.com/postern-project/postern/host/authorizer"
+	"github.com/postern-project/postern/host/attach/internal/handshake"
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/dialcheck"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
-	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
@@ -50,7 +50,7 @@ type Link struct {
 	seed        string
 	trust       *trust
 	credentials *credentials
-	authorizer  *authorizer.Authorizer
+	authorizer  *dialcheck.Authorizer
 	client      *tunnel.Client
 
 	announced atomic.Pointer[[]tunnel.ServerInfo]
@@ -64,7 +64,7 @@ func New(cfg *config.Config, dir datadir.Dir, node nodeinfo.Description, access 
 	l = &Link{up: make(chan struct{})}
 	l.announced.Store(new([]tunnel.ServerInfo))
 	joinToken, _ := token.Parse(cfg.Token) // checked by config, or empty
-	if l.seed, err = join.Address(cfg.Server); err != nil {
+	if l.seed, err = protocol.Address(cfg.Server); err != nil {
 		return nil, err
 	}
 	if l.trust, err = newTrust(cfg, joinToken, access, log); err != nil {
@@ -73,7 +73,7 @@ func New(cfg *config.Config, dir datadir.Dir, node nodeinfo.Description, access 
 	if l.credentials, err = newCredentials(cfg, joinToken, log); err != nil {
 		return nil, err
 	}
-	l.authorizer = authorizer.New(authorizer.Options{
+	l.authorizer = dialcheck.New(dialcheck.Options{
 		Node: node, Allow: cfg.EgressAllow, Kubelet: agent.KubeletAddress(cfg), Log: log,
 		InPod: os.Getenv("KUBERNETES_SERVICE_HOST") != "", Memory: dir.Path("agent", "pods.json"),
 	})
@@ -98,10 +98,14 @@ func (l *Link) tlsConfig() *tls.Config {
 	}
 }
 
-func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger) {
+func run(lc fx.Lifecycle, l *Link, access *rest.Config, log *slog.Logger) error {
+	api, err := kubeapi.NewCore(access)
+	if err != nil {
+		return fmt.Errorf("kubeconfig: its credentials cannot be used: %w", err)
+	}
 	lc = startup.Add(lc, startup.Step{Name: "tunnels", Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
-		if err := l.authorizer.Run(ctx, client); err != nil {
+		if err := l.authorizer.Run(ctx, api); err != nil {
 			log.Error("Cannot watch this node's pods, so dials to them may be refused", "error", err)
 		}
 	}))
@@ -121,6 +125,7 @@ func run(lc fx.Lifecycle, l *Link, client kubernetes.Interface, log *slog.Logger
 		}
 		l.client.Run(ctx)
 	}))
+	return nil
 }
 
 // Up is closed once a first session has opened.
@@ -130,7 +135,7 @@ func (l *Link) report(context.Context) []health.Item {
 	have, sessions := serverlist.Sessions(l.client, l.seed)
 	var missing []string
 	for _, server := range *l.announced.Load() {
-		if server.ID != attach.UnknownServer && !slices.Contains(have, server.ID) {
+		if server.ID != handshake.UnknownServer && !slices.Contains(have, server.ID) {
 			missing = append(missing, server.ID)
 		}
 	}

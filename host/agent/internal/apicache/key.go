@@ -8,15 +8,17 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 )
 
 // A Client is a program with credentials of its own.
-type Client string
+type Client = offlineapi.Client
 
 // The programs whose reads are kept.
 const (
-	Kubelet   Client = "kubelet"
-	KubeProxy Client = "kube-proxy"
+	Kubelet   = offlineapi.Kubelet
+	KubeProxy = offlineapi.KubeProxy
 )
 
 // A Key names a question. A list and the watch that follows it have the same Key.

@@ -12,38 +12,23 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
-	"net/netip"
-	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/postern-project/postern/host/agent/internal/apicache"
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/agent/internal/site"
 	"github.com/postern-project/postern/host/health"
-	"github.com/postern-project/postern/host/join"
-	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 )
 
 // maxRequestBytes is above the API server's own limit.
 const maxRequestBytes = 4 << 20
-
-// Settings are what a node knows once it has joined.
-type Settings struct {
-	// Upstream is each program's way to the API server.
-	Upstream map[apicache.Client]kubeconfig.Access
-	// PublicKeys, in PKIX form, tell the programs apart.
-	PublicKeys map[apicache.Client][]byte
-	Cluster    join.Cluster
-	NodeIPs    []netip.Addr
-	// ResolvConf names the servers that are asked for names outside the cluster.
-	ResolvConf string
-	// Services is false without kube-proxy, through which Services and DNS are steered.
-	Services bool
-}
 
 // A Proxy is a node's API, with or without a link.
 type Proxy struct {
@@ -63,7 +48,7 @@ type Proxy struct {
 	unauthorized atomic.Bool
 
 	// Start sets the rest.
-	settings Settings
+	settings offlineapi.Settings
 	upstream *upstream
 	started  atomic.Bool
 	running  sync.WaitGroup
@@ -78,9 +63,6 @@ func New(node, dir string, log *slog.Logger) *Proxy {
 		reads: reads{fresh: map[apicache.Key]bool{}, watches: map[apicache.Key]int{}},
 	}
 }
-
-// Remove deletes the files of a Proxy that is no longer used.
-func Remove(dir string) error { return os.RemoveAll(dir) }
 
 // Admitted is told of each set of certificates. What was kept under another membership is set aside.
 func (p *Proxy) Admitted(membership string) {
@@ -111,17 +93,17 @@ func (p *Proxy) erase(cause error) {
 }
 
 // Start serves until Stop, and returns each program's way to the Proxy.
-func (p *Proxy) Start(settings Settings) (map[apicache.Client]kubeconfig.Access, error) {
+func (p *Proxy) Start(settings offlineapi.Settings) (map[apicache.Client]kubeapi.Access, error) {
 	listener, err := listen(p.caFile)
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the port of the offline cache: %w", err)
 	}
-	local := map[apicache.Client]kubeconfig.Access{}
+	local := map[apicache.Client]kubeapi.Access{}
 	for client, access := range settings.Upstream {
 		access.Address, access.CAFile = listener.Addr().String(), p.caFile
 		local[client] = access
 	}
-	own, err := local[apicache.KubeProxy].Client()
+	own, err := kubernetes.NewForConfig(local[apicache.KubeProxy].RESTConfig())
 	if err != nil {
 		_ = listener.Close()
 		return nil, err

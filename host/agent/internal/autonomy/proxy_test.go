@@ -19,10 +19,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/postern-project/postern/host/agent/internal/apicache"
-	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/agent/internal/offlineapi"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -38,9 +40,9 @@ type rig struct {
 	t        *testing.T
 	dir      string
 	status   atomic.Int32
-	settings Settings
+	settings offlineapi.Settings
 	proxy    *Proxy
-	local    map[apicache.Client]kubeconfig.Access
+	local    map[apicache.Client]kubeapi.Access
 }
 
 func newRig(t *testing.T) *rig {
@@ -56,11 +58,11 @@ func newRig(t *testing.T) *rig {
 	api.StartTLS()
 	t.Cleanup(api.Close)
 	ca := r.write("ca.crt", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: api.Certificate().Raw}))
-	r.settings = Settings{Upstream: map[apicache.Client]kubeconfig.Access{}, PublicKeys: map[apicache.Client][]byte{}}
+	r.settings = offlineapi.Settings{Upstream: map[apicache.Client]kubeapi.Access{}, PublicKeys: map[apicache.Client][]byte{}}
 	for _, client := range []apicache.Client{apicache.Kubelet, apicache.KubeProxy, "stranger"} {
 		key, keyPEM, _ := pki.NewKey()
 		cert := must(must(pki.DeriveCA("test", [32]byte{})).Sign(key.Public(), pki.Spec{CommonName: string(client), Lifetime: time.Hour}))
-		r.settings.Upstream[client] = kubeconfig.Access{
+		r.settings.Upstream[client] = kubeapi.Access{
 			Address: api.Listener.Addr().String(), CAFile: ca, CertFile: r.write(string(client)+".crt", cert), KeyFile: r.write(string(client)+".key", keyPEM),
 		}
 		if client != "stranger" {
@@ -94,7 +96,7 @@ func (r *rig) restart(status int32) {
 }
 
 func (r *rig) secrets(client apicache.Client) typedcorev1.SecretInterface {
-	return must(r.local[client].Client()).CoreV1().Secrets("shop")
+	return must(kubernetes.NewForConfig(r.local[client].RESTConfig())).CoreV1().Secrets("shop")
 }
 
 func TestOfflineOnlyWhoReadSomethingGetsIt(t *testing.T) {

@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/util/connrotation"
 
 	"github.com/postern-project/postern/host/agent/internal/apicache"
-	"github.com/postern-project/postern/host/kubeconfig"
+	"github.com/postern-project/postern/host/internal/kubeapi"
 )
 
 // As in client-go, a silent connection gets a ping, and is closed if that is not answered.
@@ -21,12 +21,12 @@ const pingAfter, pingTimeout = 30 * time.Second, 15 * time.Second
 
 // An upstream calls the API server with each program's own credentials.
 type upstream struct {
-	access     map[apicache.Client]kubeconfig.Access
+	access     map[apicache.Client]kubeapi.Access
 	transports map[apicache.Client]*http.Transport
 	dialer     *connrotation.Dialer
 }
 
-func newUpstream(access map[apicache.Client]kubeconfig.Access) *upstream {
+func newUpstream(access map[apicache.Client]kubeapi.Access) *upstream {
 	u := &upstream{access: access, transports: map[apicache.Client]*http.Transport{}, dialer: connrotation.NewDialer(new(net.Dialer).DialContext)}
 	for client, a := range access {
 		u.transports[client] = &http.Transport{
@@ -38,7 +38,7 @@ func newUpstream(access map[apicache.Client]kubeconfig.Access) *upstream {
 }
 
 // dial reads the files each time, so that it follows their renewal.
-func (u *upstream) dial(ctx context.Context, a kubeconfig.Access) (net.Conn, error) {
+func (u *upstream) dial(ctx context.Context, a kubeapi.Access) (net.Conn, error) {
 	roots, err := cert.NewPool(a.CAFile)
 	if err != nil {
 		return nil, err

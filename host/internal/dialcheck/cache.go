@@ -1,4 +1,4 @@
-package authorizer
+package dialcheck
 
 import (
 	"bytes"
@@ -42,14 +42,14 @@ func (a *Authorizer) loadCache() {
 	a.change(func(r *rules) {
 		r.kubeletPort, r.nodeIPs, r.nodeNames, r.podCIDRs = m.KubeletPort, m.IPs, m.Names, m.PodCIDRs
 		for uid, p := range m.Pods {
-			r.pods[uid] = &pod{ips: p.IPs, hostPorts: p.HostPorts, cached: true}
+			r.pods[uid] = &Pod{ips: p.IPs, hostPorts: p.HostPorts, cached: true}
 		}
 	})
 	a.informed()
 }
 
 func (a *Authorizer) dropCachedPods() {
-	a.change(func(r *rules) { maps.DeleteFunc(r.pods, func(_ types.UID, p *pod) bool { return p.cached }) })
+	a.change(func(r *rules) { maps.DeleteFunc(r.pods, func(_ types.UID, p *Pod) bool { return p.cached }) })
 }
 
 // keepCache keeps Memory up to date until ctx ends, and writes it a last time then.

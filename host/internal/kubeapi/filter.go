@@ -1,4 +1,4 @@
-package controllers
+package kubeapi
 
 import (
 	"context"
@@ -8,9 +8,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 )
-
-// OnlyNode narrows a Runner's Node informer to one name, which is all that a node may watch.
-type OnlyNode string
 
 // Where narrows source to the objects whose field has the value. An empty value narrows nothing.
 func Where[L runtime.Object](source Source[L], field, value string) Source[L] {

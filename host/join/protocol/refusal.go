@@ -1,4 +1,4 @@
-package join
+package protocol
 
 import (
 	"errors"
@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -35,18 +34,6 @@ func refuse(status int, format string, args ...any) error {
 func Final(err error) bool {
 	var refusal *Refusal
 	return errors.As(err, &refusal) && refusal.final()
-}
-
-// asRefusal takes any other error for a fault of the datastore, which may pass.
-func asRefusal(err error) *Refusal {
-	var refusal *Refusal
-	if errors.As(err, &refusal) {
-		return refusal
-	}
-	if denied, ok := errors.AsType[*admit.Denied](err); ok {
-		return (*Refusal)(denied)
-	}
-	return &Refusal{http.StatusServiceUnavailable, "the server cannot reach its datastore: " + err.Error()}
 }
 
 // Check returns nil for a 2xx answer. Otherwise it closes the answer and returns a *Refusal.

@@ -1,6 +1,5 @@
-// Package app assembles the server and the agent from the other packages' modules.
-// The order of a list of modules has no effect: package startup orders their steps.
-package app
+// Package assembly runs a list of modules, and has the lists that the tunnel-only agent shares with package app.
+package assembly
 
 import (
 	"context"
@@ -24,8 +23,8 @@ import (
 // stopTimeout leaves room inside the 30 s that a stop may take.
 const stopTimeout = 28 * time.Second
 
-// common is part of every role.
-var common = []fx.Option{
+// Common is part of every role.
+var Common = []fx.Option{
 	nodeinfo.Module,
 	config.Module,
 	health.Module,
@@ -34,20 +33,16 @@ var common = []fx.Option{
 	certificates.Module,
 }
 
-// Run starts an application and stops it when ctx ends. Its errors name the cause alone.
-func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option) error {
-	identity, err := remoteIdentity(ctx, cfg, dir, log)
-	if err != nil || ctx.Err() != nil {
-		return err
-	}
-	return run(ctx, cfg, dir, log, fx.Options(parts, identity), func(running context.Context) {
+// Serve starts the parts and stops them when ctx ends. Its errors name the cause alone.
+func Serve(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts ...fx.Option) error {
+	return Run(ctx, cfg, dir, log, fx.Options(parts...), func(running context.Context) {
 		<-running.Done()
 		log.Info("Stopping")
 	})
 }
 
-// assemble constructs the parts, and returns the names of their steps in the order of the start.
-func assemble(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts ...fx.Option) (*fx.App, []string, error) {
+// Assemble constructs the parts, and returns the names of their steps in the order of the start.
+func Assemble(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts ...fx.Option) (*fx.App, []string, error) {
 	var plan startup.Plan
 	var ordered fx.Lifecycle
 	app := fx.New(
@@ -67,11 +62,11 @@ func assemble(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slo
 	return app, steps, err
 }
 
-// run starts the parts, and stops them when wait returns.
-func run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option, wait func(running context.Context)) error {
+// Run starts the parts, and stops them when wait returns.
+func Run(ctx context.Context, cfg *config.Config, dir datadir.Dir, log *slog.Logger, parts fx.Option, wait func(running context.Context)) error {
 	faulted, fault := context.WithCancel(context.Background())
 	defer fault()
-	app, steps, err := assemble(ctx, cfg, dir, log, fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return faults(fault) }), parts)
+	app, steps, err := Assemble(ctx, cfg, dir, log, fx.Decorate(func(fx.Shutdowner) fx.Shutdowner { return faults(fault) }), parts)
 	if err != nil {
 		return unlessAsked(ctx, err)
 	}

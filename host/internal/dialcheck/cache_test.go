@@ -1,4 +1,4 @@
-package authorizer
+package dialcheck
 
 import (
 	"context"
@@ -12,8 +12,8 @@ import (
 func TestPodsAreRememberedUntilTheAPIServerHasSpoken(t *testing.T) {
 	before := edge(config.ModePod)
 	before.Memory = filepath.Join(t.TempDir(), "pods.json")
-	before.setPod(podAt("kept", "10.42.0.3", nil))
-	before.setPod(podAt("deleted", "10.42.0.4", nil))
+	before.SetPod(podAt("kept", "10.42.0.3", nil))
+	before.SetPod(podAt("deleted", "10.42.0.4", nil))
 	stopping, stop := context.WithCancel(t.Context())
 	stop()
 	before.keepCache(stopping)
@@ -32,7 +32,7 @@ func TestPodsAreRememberedUntilTheAPIServerHasSpoken(t *testing.T) {
 	if !admits(a, "10.42.0.3:80") || !admits(a, "10.42.0.4:80") {
 		t.Fatal("the pods were forgotten")
 	}
-	a.setPod(podAt("kept", "10.42.0.3", nil))
+	a.SetPod(podAt("kept", "10.42.0.3", nil))
 	if a.dropCachedPods(); !admits(a, "10.42.0.3:80") || admits(a, "10.42.0.4:80") {
 		t.Error("the first list did not replace the cache")
 	}

@@ -1,4 +1,4 @@
-package join
+package protocol
 
 import (
 	"errors"

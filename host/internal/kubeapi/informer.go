@@ -1,4 +1,4 @@
-package controllers
+package kubeapi
 
 import (
 	"context"
@@ -9,12 +9,11 @@ import (
 	"reflect"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/postern-project/postern/host/internal/retry"
@@ -34,7 +33,9 @@ type Source[L runtime.Object] interface {
 	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
 }
 
-func newInformer[O, L runtime.Object, T any](log *slog.Logger, client kubernetes.Interface, source Source[L], keep func(O) T) (cache.SharedIndexInformer, error) {
+// NewInformer caches what keep returns of each object. client is the one that source
+// came from; client-go asks it whether it can list by a watch.
+func NewInformer[O, L runtime.Object, T any](log *slog.Logger, client any, source Source[L], keep func(O) T) (cache.SharedIndexInformer, error) {
 	kind := reflect.TypeFor[O]().Elem()
 	log = log.With("kind", kind.Name())
 	lw := &cache.ListWatch{
@@ -72,18 +73,26 @@ func untilAnswered[T any](ctx context.Context, log *slog.Logger, request func() 
 	}, request)
 }
 
-// trimNode drops what no controller reads. Images and managed fields are most
-// of a Node's size.
-func trimNode(node *corev1.Node) *corev1.Node {
-	trimmed := &corev1.Node{
-		ObjectMeta: node.ObjectMeta,
-		Spec:       node.Spec,
-		Status: corev1.NodeStatus{
-			Addresses:       node.Status.Addresses,
-			Conditions:      node.Status.Conditions,
-			DaemonEndpoints: node.Status.DaemonEndpoints,
-		},
+// Events calls set with each new or changed object, and remove with the last known state of one that is
+// gone, also when another of the same name took its place between two lists. Either may be nil.
+func Events[T metav1.ObjectMetaAccessor](set, remove func(T)) cache.ResourceEventHandler {
+	call := func(f func(T), obj any) {
+		if tombstone, ok := obj.(cache.DeletedFinalStateUnknown); ok {
+			obj = tombstone.Obj
+		}
+		if typed, ok := obj.(T); ok && f != nil {
+			f(typed)
+		}
 	}
-	trimmed.ManagedFields = nil
-	return trimmed
+	uid := func(obj any) types.UID { return obj.(T).GetObjectMeta().GetUID() }
+	return cache.ResourceEventHandlerFuncs{
+		AddFunc: func(obj any) { call(set, obj) },
+		UpdateFunc: func(old, obj any) {
+			if uid(old) != uid(obj) {
+				call(remove, old)
+			}
+			call(set, obj)
+		},
+		DeleteFunc: func(obj any) { call(remove, obj) },
+	}
 }

@@ -1,19 +1,19 @@
-package authorizer
+package dialcheck
 
 import (
 	"net/netip"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/postern-project/postern/host/config"
-	"github.com/postern-project/postern/host/controllers"
-	"github.com/postern-project/postern/host/routes"
+	"github.com/postern-project/postern/host/internal/claimed"
 )
 
-// pod is what the rules need of one of this node's pods. A finished pod has neither list.
-type pod struct {
-	controllers.Identity
+// Pod is what the rules need of one of this node's pods. A finished pod has neither list.
+type Pod struct {
+	metav1.ObjectMeta
 
 	ips       []netip.Addr // empty with hostNetwork
 	hostPorts []uint16
@@ -31,7 +31,7 @@ type rules struct {
 	nodeNames   []string
 	podCIDRs    []netip.Prefix
 	interfaces  []netip.Prefix // this machine's addresses, with their subnets
-	pods        map[types.UID]*pod
+	pods        map[types.UID]*Pod
 }
 
 // isKubelet reports whether dest is the kubelet's port at an address of this node.
@@ -65,7 +65,7 @@ func (r *rules) allows(dest netip.AddrPort) bool {
 func (r *rules) inPodNetwork(ip netip.Addr) bool {
 	return ip.IsGlobalUnicast() && (slices.ContainsFunc(r.clusterCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) }) ||
 		slices.ContainsFunc(r.podCIDRs, func(cidr netip.Prefix) bool {
-			return cidr.Contains(ip) && routes.Networks{Cluster: r.clusterCIDRs}.CheckPodCIDR(cidr) == nil
+			return cidr.Contains(ip) && !claimed.Outside(r.clusterCIDRs, cidr) && !claimed.Reserved(cidr)
 		}))
 }
 

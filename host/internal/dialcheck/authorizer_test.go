@@ -1,4 +1,4 @@
-package authorizer
+package dialcheck
 
 import (
 	"context"
@@ -35,12 +35,12 @@ func edge(mode config.Mode, allow ...string) *Authorizer {
 	return a
 }
 
-func podAt(uid types.UID, ip string, edit func(*corev1.Pod)) *pod {
+func podAt(uid types.UID, ip string, edit func(*corev1.Pod)) *Pod {
 	p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}, Spec: corev1.PodSpec{NodeName: "edge"}, Status: corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}}}
 	if edit != nil {
 		edit(p)
 	}
-	return trimPod(p)
+	return TrimPod(p)
 }
 
 // admits decides without dialling, and without waiting.
@@ -57,17 +57,17 @@ func TestEachModeAdmitsWhatItShould(t *testing.T) {
 	const always, fromPod, fromCluster, never = 0, 1, 2, 3
 	for i, mode := range modes {
 		a := edge(mode, "192.168.50.0/24:443")
-		a.setPod(podAt("web", "10.42.0.3", func(p *corev1.Pod) {
+		a.SetPod(podAt("web", "10.42.0.3", func(p *corev1.Pod) {
 			p.Spec.Containers = []corev1.Container{{Ports: []corev1.ContainerPort{
 				{ContainerPort: 80, HostPort: 8080}, {ContainerPort: 81}, {ContainerPort: 53, HostPort: 53, Protocol: corev1.ProtocolUDP},
 			}}}
 		}))
-		a.setPod(podAt("v6", "fd00::3", nil))
-		a.setPod(podAt("host", "192.0.2.5", func(p *corev1.Pod) {
+		a.SetPod(podAt("v6", "fd00::3", nil))
+		a.SetPod(podAt("host", "192.0.2.5", func(p *corev1.Pod) {
 			p.Spec.HostNetwork = true
 			p.Spec.InitContainers = []corev1.Container{{Ports: []corev1.ContainerPort{{ContainerPort: 9100}}}}
 		}))
-		a.setPod(podAt("done", "172.16.0.9", func(p *corev1.Pod) { p.Status.Phase = corev1.PodSucceeded }))
+		a.SetPod(podAt("done", "172.16.0.9", func(p *corev1.Pod) { p.Status.Phase = corev1.PodSucceeded }))
 		for address, from := range map[string]int{
 			"192.0.2.5:10250": always, "192.168.50.7:443": always,
 			"10.42.0.3:1": fromPod, "[::ffff:10.42.0.3]:1": fromPod, "[fd00::3]:1": fromPod, "192.0.2.5:8080": fromPod, "192.0.2.5:9100": fromPod,
@@ -92,12 +92,12 @@ func TestAWideClusterCIDRDoesNotOpenLoopback(t *testing.T) {
 func TestAnAddressGoesOnlyWithItsLastPod(t *testing.T) {
 	a := edge(config.ModePod)
 	old, successor := podAt("old", "10.42.0.3", nil), podAt("new", "10.42.0.3", nil)
-	a.setPod(old)
-	a.setPod(successor)
-	if a.deletePod(old); !admits(a, "10.42.0.3:80") {
+	a.SetPod(old)
+	a.SetPod(successor)
+	if a.DeletePod(old); !admits(a, "10.42.0.3:80") {
 		t.Error("the address went with the former pod")
 	}
-	if a.deletePod(successor); admits(a, "10.42.0.3:80") {
+	if a.DeletePod(successor); admits(a, "10.42.0.3:80") {
 		t.Error("the address outlived its pods")
 	}
 }
@@ -112,7 +112,7 @@ func TestARefusalWaitsForAPodThatIsOnItsWay(t *testing.T) {
 		answer := make(chan error)
 		go func() { answer <- ask("10.42.0.3") }()
 		synctest.Wait()
-		a.setPod(podAt("late", "10.42.0.3", nil))
+		a.SetPod(podAt("late", "10.42.0.3", nil))
 		if err := <-answer; err != nil {
 			t.Error(err)
 		}
@@ -132,7 +132,7 @@ func TestTheKubeletIsDialledOnThisMachineAndOnlyAtItsPort(t *testing.T) {
 	a := edge(config.ModeAgent)
 	node := &corev1.Node{}
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = int32(at.Port())
-	a.setNode(node)
+	a.SetNode(node)
 
 	conn, err := a.Dial(t.Context(), tunnel.Target{Address: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.9"), at.Port()).String(), Kubelet: true})
 	if err != nil || conn.RemoteAddr().String() != at.String() {
@@ -165,7 +165,7 @@ func TestANameIsCheckedByItsAddresses(t *testing.T) {
 func TestAStatusCannotOpenTheNodesOwnPorts(t *testing.T) {
 	a := edge(config.ModePod)
 	for _, ip := range []string{"192.0.2.5", "127.0.0.1", "169.254.0.7", "192.168.7.2", "10.42.0.1", "10.42.0.3"} {
-		a.setPod(podAt(types.UID(ip), ip, nil))
+		a.SetPod(podAt(types.UID(ip), ip, nil))
 	}
 	a.rules.interfaces = []netip.Prefix{netip.MustParsePrefix("192.168.7.2/24"), netip.MustParsePrefix("10.42.0.1/24")}
 	for _, p := range a.rules.pods {
@@ -175,7 +175,7 @@ func TestAStatusCannotOpenTheNodesOwnPorts(t *testing.T) {
 	}
 
 	a = edge(config.ModeCluster)
-	a.setNode(&corev1.Node{
+	a.SetNode(&corev1.Node{
 		Spec:   corev1.NodeSpec{PodCIDRs: []string{"0.0.0.0/0"}},
 		Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "127.0.0.1"}}},
 	})
@@ -189,7 +189,7 @@ func TestADialIsJudgedInTheModeOfTheServerThatAsks(t *testing.T) {
 	cancel()
 	for last, asking := range map[config.Mode]config.Mode{config.ModeAgent: config.ModePod, config.ModePod: config.ModeAgent} {
 		a := edge(last)
-		a.setPod(podAt("web", "10.42.0.3", nil))
+		a.SetPod(podAt("web", "10.42.0.3", nil))
 		_, _, err := a.await(ended, tunnel.Target{Mode: string(asking)}, []netip.Addr{netip.MustParseAddr("10.42.0.3")}, 80)
 		if (err == nil) != (asking == config.ModePod) {
 			t.Errorf("a server in %s mode asks after one in %s mode spoke: %v", asking, last, err)

@@ -1,0 +1,5 @@
+package app
+
+import "github.com/postern-project/postern/host/app/internal/assembly"
+
+var assemble = assembly.Assemble
