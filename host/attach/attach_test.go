@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/postern-project/postern/host/attach/internal/handshake"
 	"github.com/postern-project/postern/host/config"
 )
 
@@ -16,7 +17,7 @@ func FuzzClaimSurvivesTheWire(f *testing.F) {
 	f.Add("edge", "10.0.0.0/8:443,8000-8100 [fd00::1]:22 newer=rule")
 	f.Add("Edge\n", "")
 	f.Fuzz(func(t *testing.T, node, allow string) {
-		claim, err := ReadClaim(http.Header{nodeHeader: {node}, allowHeader: {allow}})
+		claim, err := ReadClaim(http.Header{handshake.NodeHeader: {node}, handshake.AllowHeader: {allow}})
 		if err != nil {
 			return
 		}
