@@ -45,8 +45,9 @@ type Service struct {
 	bytes   *prometheus.CounterVec
 	log     *slog.Logger
 
-	proxy   atomic.Pointer[pull.Proxy] // nil before Start, and without registries.yaml
-	sharing atomic.Pointer[sharing]    // nil unless this node shares
+	downloads share.Downloads
+	proxy     atomic.Pointer[pull.Proxy] // nil before Start, and without registries.yaml
+	sharing   atomic.Pointer[sharing]    // nil unless this node shares
 }
 
 type sharing struct {
@@ -89,7 +90,7 @@ func (s *Service) Start(ctx context.Context, work *sync.WaitGroup, c Containerd,
 	}
 	plan := s.plan
 	plan.Shared = embeddedRegistry && plan.File.HasMirrors()
-	proxy, err := pull.Listen(pull.Options{Plan: plan, Peers: share.NewClient(s.node, s.log), WebProxy: webProxy(c.Env), Bytes: s.bytes, Log: s.log})
+	proxy, err := pull.Listen(pull.Options{Plan: plan, Peers: share.NewClient(s.node, s.log), Downloads: &s.downloads, WebProxy: webProxy(c.Env), Bytes: s.bytes, Log: s.log})
 	if err != nil {
 		return "", err
 	}
@@ -120,7 +121,7 @@ func (s *Service) share(ctx context.Context, work *sync.WaitGroup, c Containerd)
 		lanErr = fmt.Errorf("neighbours get this node's images only through a server: %w; free that port and restart", lanErr)
 		s.log.Warn("Cannot listen for neighbours", "error", lanErr)
 	}
-	holder, err := share.NewHolder(share.Store(filepath.Join(c.Root, "io.containerd.content.v1.content")), lan, s.log)
+	holder, err := share.NewHolder(share.Store(filepath.Join(c.Root, "io.containerd.content.v1.content")), &s.downloads, lan, s.log)
 	if err != nil {
 		return errors.Join(err, servers.Close(), lan.Close())
 	}

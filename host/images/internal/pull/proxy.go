@@ -17,6 +17,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/opencontainers/go-digest"
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/net/http/httpproxy"
 
@@ -38,9 +39,10 @@ var (
 // Options say where images come from.
 type Options struct {
 	Plan
-	// Peers must be set if Plan.Shared is.
-	Peers    *share.Client
-	WebProxy httpproxy.Config
+	// Peers and Downloads must be set if Plan.Shared is.
+	Peers     *share.Client
+	Downloads *share.Downloads
+	WebProxy  httpproxy.Config
 	// Bytes is from NewCounter.
 	Bytes *prometheus.CounterVec
 	Log   *slog.Logger
@@ -111,19 +113,23 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 		err = errNotFound
 	case subtle.ConstantTimeCompare([]byte(r.Header.Get(secretHeader)), []byte(p.secret)) != 1:
 		err = &failure{http.StatusForbidden, "only this node's containerd may pull here"}
-	case steps[at].Way != "":
-		err = p.fromPeers(w, request{r, registry, parts[2], parts[3], parts[4], login}, steps[at].Way)
-	case !hasToken:
+	case steps[at].Way == "" && !hasToken:
 		p.challenge(w)
 	default:
-		err = p.fromRegistry(w, request{r, registry, parts[2], parts[3], parts[4], login}, steps[at])
+		err = p.fetch(w, request{r, registry, parts[2], parts[3], parts[4], login}, steps[at])
 	}
 	if err != nil {
 		fail(w, err)
 	}
 }
 
-func (p *Proxy) fromRegistry(w http.ResponseWriter, r request, step Step) error {
+func (p *Proxy) fetch(w http.ResponseWriter, r request, step Step) error {
+	if p.Shared && r.kind == "blobs" {
+		defer p.Downloads.Begin(digest.Digest(r.reference))()
+	}
+	if step.Way != "" {
+		return p.fromPeers(w, r, step.Way)
+	}
 	response, err := p.upstream.get(r, step)
 	if err == nil {
 		p.pass(w, response, "registry")
@@ -136,8 +142,9 @@ func (p *Proxy) pass(w http.ResponseWriter, response *http.Response, source stri
 	defer response.Body.Close()
 	share.CopyHeaders(w.Header(), response.Header)
 	w.WriteHeader(response.StatusCode)
+	// containerd waits longer for a body than for headers. A fault here shows again below.
+	_ = http.NewResponseController(w).Flush()
 	if _, err := io.Copy(counted{w, p.Bytes.WithLabelValues(source)}, response.Body); err != nil {
-		_ = http.NewResponseController(w).Flush()
 		panic(http.ErrAbortHandler)
 	}
 }

@@ -88,6 +88,7 @@ func tokenRegistry(t *testing.T) string {
 		case parts[5] == "absent":
 			http.NotFound(w, r)
 		default:
+			w.Header().Set("Content-Type", "application/vnd.oci.image.manifest.v1+json")
 			fmt.Fprint(w, r.URL)
 		}
 	}))

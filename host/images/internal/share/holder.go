@@ -7,10 +7,12 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"io"
 	"log/slog"
 	"maps"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -37,12 +39,13 @@ type Image struct {
 
 // A Holder offers one node's images.
 type Holder struct {
-	store  Store
-	log    *slog.Logger
-	secret []byte
-	began  time.Time
-	tls    *tls.Config // nil unless it serves neighbours
-	lan    net.Listener
+	store     Store
+	downloads *Downloads
+	log       *slog.Logger
+	secret    []byte
+	began     time.Time
+	tls       *tls.Config // nil unless it serves neighbours
+	lan       net.Listener
 
 	mu        sync.Mutex // guards the rest
 	images    []Image
@@ -51,8 +54,8 @@ type Holder struct {
 }
 
 // NewHolder returns a Holder of nothing. With a nil lan, other nodes reach it only through servers.
-func NewHolder(store Store, lan net.Listener, log *slog.Logger) (*Holder, error) {
-	h := &Holder{store: store, lan: lan, log: log, secret: []byte(rand.Text()), began: time.Now(), changed: make(chan struct{})}
+func NewHolder(store Store, downloads *Downloads, lan net.Listener, log *slog.Logger) (*Holder, error) {
+	h := &Holder{store: store, downloads: downloads, lan: lan, log: log, secret: []byte(rand.Text()), began: time.Now(), changed: make(chan struct{})}
 	h.inventory.Secret = h.secret
 	if lan == nil {
 		return h, nil
@@ -176,8 +179,14 @@ func (h *Holder) content(limit int64) http.Handler {
 			return
 		}
 		defer sending.Release(1)
-		blob, err := h.store.open(r.Context(), d)
-		if err != nil {
+		var blob io.ReadSeekCloser
+		// In this order, since a download that ends moves to the blobs.
+		if download := h.store.openDownload(r.Context(), d, h.downloads.active); download != nil {
+			blob = download
+			w.Header().Set(arrivingHeader, "true")
+		} else if file, err := os.Open(h.store.path(d)); err == nil {
+			blob = file
+		} else {
 			http.Error(w, "it does not have that content", http.StatusNotFound)
 			return
 		}

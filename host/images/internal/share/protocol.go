@@ -38,6 +38,8 @@ const (
 
 	ticketHeader = "Postern-Ticket"
 	ticketLife   = time.Minute
+	// arrivingHeader marks content that its sender is still downloading.
+	arrivingHeader = "Postern-Arriving"
 
 	maxBlobs         = 20_000
 	maxTags          = 2_000
@@ -47,6 +49,8 @@ const (
 
 	// stallLimit ends a transfer that makes no progress, before containerd 2 gives up at 30 s.
 	stallLimit = 25 * time.Second
+	// arrivingStallLimit is that for such content. containerd ends a pull after 5 minutes without a byte.
+	arrivingStallLimit = 4 * time.Minute
 )
 
 // A key stands for a digest or a name. It is short, since a server keeps every node's.
@@ -125,6 +129,12 @@ func validTicket(ticket string, secret []byte, d digest.Digest, uptime time.Dura
 
 // A boundedWriter keeps a client that stops reading from holding a transfer open.
 type boundedWriter struct{ http.ResponseWriter }
+
+// WriteHeader does not wait for the first bytes, which may still be on their way here.
+func (w boundedWriter) WriteHeader(status int) {
+	w.ResponseWriter.WriteHeader(status)
+	_, _ = w.Write(nil) // the next write fails too
+}
 
 func (w boundedWriter) Write(p []byte) (int, error) {
 	control := http.NewResponseController(w.ResponseWriter)

@@ -99,7 +99,7 @@ func (r *rig) node(t *testing.T, name, router string, images ...image) *node {
 	socket := filepath.Join(t.TempDir(), "socket")
 	lan, lanErr := net.Listen("tcp", netip.AddrPortFrom(ip, r.port).String())
 	servers, socketErr := unixsock.Listen(socket)
-	holder, err := NewHolder(Store(t.TempDir()), lan, discard)
+	holder, err := NewHolder(Store(t.TempDir()), &Downloads{}, lan, discard)
 	must(t, lanErr, socketErr, err)
 	run(t, func(ctx context.Context) { holder.Serve(ctx, servers) })
 	n := &node{Holder: holder, rig: r, name: name}

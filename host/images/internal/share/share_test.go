@@ -2,6 +2,7 @@ package share
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -72,12 +73,17 @@ func TestANeighbourFollowsADownload(t *testing.T) {
 	r, app := newRig(t), newImage("a.example/app:1")
 	first, second, d := r.node(t, "first", ""), r.node(t, "second", ""), digest.FromBytes(app.layer)
 	ingest := filepath.Join(string(first.store), "ingest", "x")
-	for name, content := range map[string]string{"ref": "k8s.io/7/layer-" + d.String(), "total": fmt.Sprint(len(app.layer)), "data": string(app.layer[:100])} {
+	for name, content := range map[string]string{"ref": "k8s.io/7/layer-" + d.String(), "total": fmt.Sprint(len(app.layer)), "data": ""} {
 		must(t, atomicfile.Write(filepath.Join(ingest, name), []byte(content), 0o600))
 	}
 	if _, err := first.read(t, Direct, app, ""); !errors.Is(err, ErrNotFound) {
 		t.Fatalf("the first to ask: %v", err)
 	}
+	if _, err := second.read(t, Direct, app, ""); err == nil || !strings.Contains(err.Error(), "does not have") {
+		t.Fatalf("a download that was given up: %v", err)
+	}
+	defer first.downloads.Begin(d)()
+	// It returns although not a byte has come.
 	response, err := second.Blob(t.Context(), Direct, d, "")
 	must(t, err)
 	defer response.Body.Close()
@@ -86,7 +92,7 @@ func TestANeighbourFollowsADownload(t *testing.T) {
 	}
 	file, err := os.OpenFile(filepath.Join(ingest, "data"), os.O_APPEND|os.O_WRONLY, 0)
 	must(t, err, os.RemoveAll(ingest))
-	_, err = file.Write(app.layer[100:])
+	_, err = file.Write(app.layer)
 	must(t, err, file.Close())
 	if got, err := io.ReadAll(response.Body); err != nil || !bytes.Equal(got, app.layer) {
 		t.Errorf("got %d bytes, %v", len(got), err)
@@ -170,4 +176,22 @@ func FuzzInventory(f *testing.F) {
 			}
 		}
 	})
+}
+
+// Else every stop of a server would wait out the time that open streams get.
+func TestAStoppedTrackerLeavesNoStream(t *testing.T) {
+	r := newRig(t)
+	r.node(t, "holder", "")
+	streams := func(want int) func() bool {
+		return func() bool {
+			agent, _ := r.agents.Agent("holder")
+			return agent.Streams == want
+		}
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	go NewTracker(r.agents, r, r.port, discard).Run(ctx)
+	eventually(t, "a stream for each tracker", streams(2))
+	cancel()
+	eventually(t, "the second stream to end", streams(1))
 }

@@ -17,9 +17,6 @@ import (
 	"github.com/postern-project/postern/host/background"
 )
 
-// downloadStall is how long a download of containerd's may stand still and yet be followed.
-const downloadStall = stallLimit - 5*time.Second
-
 // A Store is the directory of containerd's content. Its files are read as they lie,
 // since containerd's API gives nothing of a blob that is still arriving.
 type Store string
@@ -62,17 +59,11 @@ func (s Store) holds(d digest.Digest) bool {
 	return err == nil
 }
 
-// open returns a blob that is here, or that containerd is downloading now.
-func (s Store) open(ctx context.Context, d digest.Digest) (io.ReadSeekCloser, error) {
-	if !s.holds(d) {
-		if download := s.openDownload(ctx, d); download != nil {
-			return download, nil
-		}
+// openDownload returns a blob that containerd has begun to write, or nil. Reads wait for more while alive holds.
+func (s Store) openDownload(ctx context.Context, d digest.Digest, alive func(digest.Digest) bool) *download {
+	if s.holds(d) || !alive(d) {
+		return nil
 	}
-	return os.Open(s.path(d))
-}
-
-func (s Store) openDownload(ctx context.Context, d digest.Digest) *download {
 	entries, _ := os.ReadDir(filepath.Join(string(s), "ingest"))
 	for _, entry := range entries {
 		dir := filepath.Join(string(s), "ingest", entry.Name())
@@ -80,13 +71,12 @@ func (s Store) openDownload(ctx context.Context, d digest.Digest) *download {
 			continue
 		}
 		total, _ := os.ReadFile(filepath.Join(dir, "total"))
-		size, sizeErr := strconv.ParseInt(string(total), 10, 64)
-		info, err := os.Stat(filepath.Join(dir, "data"))
-		if sizeErr != nil || err != nil || time.Since(info.ModTime()) > downloadStall {
+		size, err := strconv.ParseInt(string(total), 10, 64)
+		if err != nil {
 			continue
 		}
 		if file, err := os.Open(filepath.Join(dir, "data")); err == nil {
-			return &download{io.NewSectionReader(file, 0, size), file, ctx}
+			return &download{io.NewSectionReader(file, 0, size), file, func() bool { return alive(d) && background.Pause(ctx, 50*time.Millisecond) }}
 		}
 	}
 	return nil
@@ -96,11 +86,12 @@ func (s Store) openDownload(ctx context.Context, d digest.Digest) *download {
 type download struct {
 	*io.SectionReader
 	io.Closer
-	ctx context.Context
+	// wait reports whether more may have come.
+	wait func() bool
 }
 
 func (d *download) Read(p []byte) (int, error) {
-	for began := time.Now(); ; {
+	for {
 		n, err := d.SectionReader.Read(p)
 		at, _ := d.Seek(0, io.SeekCurrent)
 		switch {
@@ -108,7 +99,7 @@ func (d *download) Read(p []byte) (int, error) {
 			return n, nil
 		case !errors.Is(err, io.EOF) || at >= d.Size():
 			return 0, err
-		case time.Since(began) > downloadStall || !background.Pause(d.ctx, 50*time.Millisecond):
+		case !d.wait():
 			return 0, io.ErrNoProgress
 		}
 	}

@@ -29,7 +29,7 @@ var errWrongContent = errors.New("it sent other content than the digest names")
 
 // open starts a transfer from one source.
 func (c *Client) open(ctx context.Context, s source, o order) (response *http.Response, err error) {
-	t := &transfer{client: c, node: s.Node, digest: o.digest, wanted: ctx}
+	t := &transfer{client: c, node: s.Node, digest: o.digest, wanted: ctx, limit: stallLimit}
 	ctx, t.cancel = context.WithCancel(ctx)
 	t.stall = time.AfterFunc(stallLimit, t.cancel)
 	if o.way == Direct {
@@ -48,6 +48,9 @@ func (c *Client) open(ctx context.Context, s source, o order) (response *http.Re
 	if response.ContentLength < 0 || !whole && (o.byteRange == "" || response.StatusCode != http.StatusPartialContent) {
 		c.skipped.add(s.Node, skipWrong)
 		return nil, errors.Join(errWrongContent, t.Close())
+	}
+	if response.Header.Get(arrivingHeader) != "" {
+		t.limit = arrivingStallLimit
 	}
 	if whole {
 		t.verifier = o.digest.Verifier()
@@ -94,10 +97,11 @@ type transfer struct {
 	wanted   context.Context
 	cancel   context.CancelFunc
 	stall    *time.Timer
+	limit    time.Duration // of stall
 }
 
 func (t *transfer) Read(p []byte) (int, error) {
-	t.stall.Reset(stallLimit)
+	t.stall.Reset(t.limit)
 	n, err := t.body.Read(p)
 	t.stall.Stop()
 	if t.verifier != nil {
