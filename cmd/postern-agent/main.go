@@ -1,7 +1,7 @@
 //go:build linux
 
 // Command postern-agent is `postern agent` for a node whose kubelet something else runs.
-// It links nothing of the server, and so takes much less memory.
+// Built with -tags=tunnelonly it links nothing of the server, and so takes much less memory.
 package main
 
 import (

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -13,7 +14,7 @@ var unwanted = map[string]string{
 	"k8s.io/api/":                 "read the API with host/internal/kubeapi",
 	"k8s.io/client-go/kubernetes": "read the API with host/internal/kubeapi",
 	"k8s.io/client-go/discovery":  "read the API with host/internal/kubeapi",
-	"go.etcd.io/":                 "import host/join/protocol, not host/join",
+	"go.etcd.io/":                 "start a server's file in host/join with //go:build !tunnelonly",
 	"google.golang.org/grpc":      "that is for servers and whole nodes",
 	"github.com/tetratelabs/":     "only servers run policies",
 	"github.com/minio/":           "only servers take snapshots",
@@ -22,7 +23,10 @@ var unwanted = map[string]string{
 }
 
 func TestItLinksNothingOfAServerOrAWholeNode(t *testing.T) {
-	out, err := exec.Command("go", "list", "-deps", "-f", `{{.ImportPath}} {{join .Imports " "}}`, ".").Output()
+	// -export has it compile, which nothing else in the unit tests does under this tag.
+	list := exec.Command("go", "list", "-tags=tunnelonly", "-export", "-deps", "-f", `{{.ImportPath}} {{join .Imports " "}}`, ".")
+	list.Env, list.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	out, err := list.Output()
 	if err != nil || !strings.Contains(string(out), "/host/tunnel ") {
 		t.Fatalf("go list: %v\n%s", err, out)
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/failover"
 	"github.com/postern-project/postern/host/internal/kubeapi"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 )
@@ -35,7 +35,7 @@ func listenLocally() (listener net.Listener, err error) {
 	return net.Listen("tcp", "127.0.0.1:0")
 }
 
-func (n *Node) access(purpose protocol.Purpose, address net.Addr) kubeapi.Access {
+func (n *Node) access(purpose join.Purpose, address net.Addr) kubeapi.Access {
 	return kubeapi.Access{Address: address.String(), CAFile: n.dir.serverCA(), CertFile: n.dir.cert(purpose), KeyFile: n.dir.key(purpose)}
 }
 
@@ -61,7 +61,7 @@ func (n *Node) balancer() *failover.Balancer {
 			return supervisor.DialTCP(ctx, address)
 		},
 		TLSClientConfig: pki.LocalTLS(roots, func() (*tls.Certificate, error) {
-			pair, err := tls.LoadX509KeyPair(n.dir.cert(protocol.ForKubeletClient), n.dir.key(protocol.ForKubeletClient))
+			pair, err := tls.LoadX509KeyPair(n.dir.cert(join.ForKubeletClient), n.dir.key(join.ForKubeletClient))
 			return &pair, err
 		}),
 		IdleConnTimeout: time.Minute,

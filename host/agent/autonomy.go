@@ -10,7 +10,7 @@ import (
 	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/internal/kubeapi"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 )
 
 func (d identityDir) autonomy() string { return offlineapi.Dir(string(d)) }
@@ -18,7 +18,7 @@ func (d identityDir) autonomy() string { return offlineapi.Dir(string(d)) }
 // programAccess returns how the kubelet and kube-proxy reach the API: at address, or through the offline cache.
 func (n *Node) programAccess(cfg *config.Config, address net.Addr) (map[offlineapi.Client]kubeapi.Access, error) {
 	direct := map[offlineapi.Client]kubeapi.Access{
-		offlineapi.Kubelet: n.access(protocol.ForKubeletClient, address), offlineapi.KubeProxy: n.access(protocol.ForKubeProxy, address),
+		offlineapi.Kubelet: n.access(join.ForKubeletClient, address), offlineapi.KubeProxy: n.access(join.ForKubeProxy, address),
 	}
 	if n.offline == nil {
 		// It holds Secrets, and would be outdated if the key were set again.
@@ -27,7 +27,7 @@ func (n *Node) programAccess(cfg *config.Config, address net.Addr) (map[offlinea
 	n.noteAdmitted()
 	return n.offline.Start(offlineapi.Settings{
 		Upstream:   direct,
-		PublicKeys: map[offlineapi.Client][]byte{offlineapi.Kubelet: n.request.Keys[protocol.ForKubeletClient], offlineapi.KubeProxy: n.request.Keys[protocol.ForKubeProxy]},
+		PublicKeys: map[offlineapi.Client][]byte{offlineapi.Kubelet: n.request.Keys[join.ForKubeletClient], offlineapi.KubeProxy: n.request.Keys[join.ForKubeProxy]},
 		Cluster:    n.Cluster(), NodeIPs: n.request.Node.InternalIPs,
 		ResolvConf: cmp.Or(cfg.ResolvConf, "/etc/resolv.conf"), Services: !cfg.DisableKubeProxy,
 	})
@@ -42,7 +42,7 @@ func (n *Node) noteAdmitted() {
 
 // noteRefusal takes the answer of a server that has proved to be the cluster's.
 func (n *Node) noteRefusal(err error) {
-	var refusal *protocol.Refusal
+	var refusal *join.Refusal
 	if n.offline != nil && errors.As(err, &refusal) && (refusal.Status == http.StatusUnauthorized || refusal.Status == http.StatusForbidden) {
 		n.offline.Refused(err)
 	}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/postern-project/postern/host/agent/internal/autonomy"
 	"github.com/postern-project/postern/host/datadir"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -26,7 +26,7 @@ func TestARouterThatAnswersForTheServerIsNoRefusal(t *testing.T) {
 	options := Options{Seed: router.Listener.Addr().String(), Token: token.Token{Password: "secret"}}
 	n := must(NewNode(options, datadir.Dir(t.TempDir()), nodeinfo.Description{Name: "shop", Autonomous: true}, slog.New(slog.DiscardHandler)))
 	n.offline = autonomy.New("shop", n.dir.autonomy(), n.log)
-	ca, grant := must(pki.DeriveCA("test", [32]byte{})), protocol.Grant{Certificates: map[protocol.Purpose]string{}}
+	ca, grant := must(pki.DeriveCA("test", [32]byte{})), join.Grant{Certificates: map[join.Purpose]string{}}
 	for purpose, der := range n.request.Keys {
 		grant.Certificates[purpose] = string(must(ca.Sign(must(x509.ParsePKIXPublicKey(der)), pki.Spec{CommonName: "shop", Lifetime: time.Hour})))
 	}

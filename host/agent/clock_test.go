@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/datadir"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -38,7 +38,7 @@ func TestAClockThatIsBehindIsNamedAndWaitedOut(t *testing.T) {
 	// One self-signed certificate is both the CA and the server's, so it is issued anew to move "this machine's" clock.
 	issue := func(begins time.Time) *tls.Certificate {
 		template := &x509.Certificate{
-			DNSNames: []string{protocol.ServerName}, NotBefore: begins, NotAfter: begins.Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
+			DNSNames: []string{join.ServerName}, NotBefore: begins, NotAfter: begins.Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
 		}
 		return &tls.Certificate{Certificate: [][]byte{must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))}, PrivateKey: key}
 	}
@@ -51,13 +51,13 @@ func TestAClockThatIsBehindIsNamedAndWaitedOut(t *testing.T) {
 	}
 	signer := must(pki.DeriveCA("test", [32]byte{}))
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == protocol.CAPath {
+		if r.URL.Path == join.CAPath {
 			_, _ = w.Write(ca)
 			return
 		}
-		var request protocol.Request
+		var request join.Request
 		_ = json.NewDecoder(r.Body).Decode(&request)
-		grant := protocol.Grant{Certificates: map[protocol.Purpose]string{}}
+		grant := join.Grant{Certificates: map[join.Purpose]string{}}
 		for purpose, der := range request.Keys {
 			grant.Certificates[purpose] = string(must(signer.Sign(must(x509.ParsePKIXPublicKey(der)), pki.Spec{CommonName: "edge"})))
 		}

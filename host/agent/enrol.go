@@ -10,7 +10,7 @@ import (
 
 	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/internal/retry"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -27,13 +27,13 @@ func (n *Node) Start(ctx context.Context) error {
 	if id := n.identity.Load(); id != nil && time.Now().Before(id.certificate.Leaf.NotAfter) {
 		brief, cancel := context.WithTimeout(ctx, rejoinWait)
 		defer cancel()
-		if err = n.enrol(brief); err != nil && (!protocol.Final(err) || n.offline != nil && errors.Is(err, protocol.ErrUntrusted)) {
+		if err = n.enrol(brief); err != nil && (!join.Final(err) || n.offline != nil && errors.Is(err, join.ErrUntrusted)) {
 			n.log.Warn("No server answers; starting with the certificates on disk", "error", err)
 			n.mustRejoin.Store(true)
 			err = nil
 		}
 	} else {
-		err = n.enrolUntil(ctx, protocol.Final)
+		err = n.enrolUntil(ctx, join.Final)
 	}
 	return err
 }
@@ -105,10 +105,10 @@ func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
 	if n.identity.Load() != nil && !n.options.Server {
 		id, err := n.ask(ctx, n.client(address))
 		n.noteRefusal(err)
-		var refusal *protocol.Refusal
+		var refusal *join.Refusal
 		unknown := errors.As(err, &refusal) && refusal.Status == http.StatusUnauthorized
 		// Only the configured server may lead the node into another cluster.
-		moved := errors.Is(err, protocol.ErrUntrusted) && address == n.options.Seed
+		moved := errors.Is(err, join.ErrUntrusted) && address == n.options.Seed
 		if !unknown && !moved {
 			return id, err
 		}
@@ -117,10 +117,10 @@ func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
 		}
 		untrusted = moved
 	}
-	client, err := protocol.Learn(ctx, "https://"+address, n.options.token())
+	client, err := join.Learn(ctx, "https://"+address, n.options.token())
 	if err != nil && untrusted {
 		// It may be a router that answers for every address while its uplink is down.
-		return nil, fmt.Errorf("%w (%w)", err, protocol.ErrUntrusted)
+		return nil, fmt.Errorf("%w (%w)", err, join.ErrUntrusted)
 	}
 	if err != nil {
 		return nil, err
@@ -128,12 +128,12 @@ func (n *Node) enrolAt(ctx context.Context, address string) (*identity, error) {
 	return n.ask(ctx, client)
 }
 
-func (n *Node) ask(ctx context.Context, client *protocol.Client) (*identity, error) {
+func (n *Node) ask(ctx context.Context, client *join.Client) (*identity, error) {
 	grant, err := client.Join(ctx, n.request)
 	if err != nil {
 		return nil, err
 	}
-	var former []protocol.Server
+	var former []join.Server
 	if id := n.identity.Load(); id != nil && string(id.ca) == string(client.CA) {
 		former = id.Servers
 	}

@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/postern-project/postern/host/atomicfile"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -28,30 +28,30 @@ type Files struct {
 // identityDir is the directory that holds a node's identity.
 type identityDir string
 
-var purposes = []protocol.Purpose{protocol.ForAgent, protocol.ForKubeletClient, protocol.ForKubeletServing, protocol.ForKubeProxy}
+var purposes = []join.Purpose{join.ForAgent, join.ForKubeletClient, join.ForKubeletServing, join.ForKubeProxy}
 
-func (d identityDir) path(name string) string        { return filepath.Join(string(d), name) }
-func (d identityDir) cert(p protocol.Purpose) string { return d.path(string(p) + ".crt") }
-func (d identityDir) key(p protocol.Purpose) string  { return d.path(string(p) + ".key") }
-func (d identityDir) serverCA() string               { return d.path("server-ca.crt") }
-func (d identityDir) clusterFile() string            { return d.path("cluster.json") }
+func (d identityDir) path(name string) string    { return filepath.Join(string(d), name) }
+func (d identityDir) cert(p join.Purpose) string { return d.path(string(p) + ".crt") }
+func (d identityDir) key(p join.Purpose) string  { return d.path(string(p) + ".key") }
+func (d identityDir) serverCA() string           { return d.path("server-ca.crt") }
+func (d identityDir) clusterFile() string        { return d.path("cluster.json") }
 
 func (d identityDir) files() Files {
 	return Files{
 		KubeletKubeconfig: d.path("kubelet.kubeconfig"), KubeProxyKubeconfig: d.path("kube-proxy.kubeconfig"),
-		KubeletCert: d.cert(protocol.ForKubeletServing), KubeletKey: d.key(protocol.ForKubeletServing),
+		KubeletCert: d.cert(join.ForKubeletServing), KubeletKey: d.key(join.ForKubeletServing),
 		ClientCA: d.path("client-ca.crt"),
 	}
 }
 
 // storedCluster is what a node keeps of its cluster, so that it can start while its first server is down.
 type storedCluster struct {
-	Cluster protocol.Cluster `json:"cluster"`
+	Cluster join.Cluster `json:"cluster"`
 	// Entry is the server that last answered a join.
-	Entry protocol.Server `json:"entry"`
+	Entry join.Server `json:"entry"`
 	// Servers holds the live ones first, and then some that were.
-	Servers []protocol.Server `json:"servers"`
-	// Pins and CAStep are those of the latest protocol.Grant.
+	Servers []join.Server `json:"servers"`
+	// Pins and CAStep are those of the latest join.Grant.
 	Pins   []string `json:"pins,omitempty"`
 	CAStep pki.Step `json:"caStep,omitempty"`
 }
@@ -85,7 +85,7 @@ func (d identityDir) load() (*identity, error) {
 		if err != nil {
 			return nil, err
 		}
-		if purpose == protocol.ForAgent {
+		if purpose == join.ForAgent {
 			id.certificate = &pair
 		}
 	}
@@ -93,7 +93,7 @@ func (d identityDir) load() (*identity, error) {
 }
 
 // save writes the cluster file last, since load takes it as the sign of a whole identity.
-func (d identityDir) save(ca []byte, grant protocol.Grant, m storedCluster) (*identity, error) {
+func (d identityDir) save(ca []byte, grant join.Grant, m storedCluster) (*identity, error) {
 	files := map[string][]byte{d.serverCA(): ca, d.files().ClientCA: []byte(grant.ClientCA)}
 	for _, purpose := range purposes {
 		cert := []byte(grant.Certificates[purpose])
@@ -122,8 +122,8 @@ func (d identityDir) storeCluster(m storedCluster) error {
 }
 
 // publicKeys makes the keys that are missing.
-func (d identityDir) publicKeys() (map[protocol.Purpose][]byte, error) {
-	keys := map[protocol.Purpose][]byte{}
+func (d identityDir) publicKeys() (map[join.Purpose][]byte, error) {
+	keys := map[join.Purpose][]byte{}
 	for _, purpose := range purposes {
 		key, _, err := pki.EnsureKey(d.key(purpose))
 		if err != nil {

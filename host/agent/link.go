@@ -12,7 +12,7 @@ import (
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/dialcheck"
 	"github.com/postern-project/postern/host/internal/serverlist"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/tunnel"
@@ -59,7 +59,7 @@ func (l *Link) Prepare() {
 	l.client = tunnel.NewClient(tunnel.ClientOptions{
 		ResumeTimeout: l.resumeTimeout,
 		Seeds:         []string{n.options.Seed},
-		Known:         protocol.TunnelServers(n.identity.Load().Servers),
+		Known:         join.TunnelServers(n.identity.Load().Servers),
 		TLS:           n.tlsConfig,
 		Dial:          l.dial,
 		OnSettings: func(settings tunnel.Settings) {

@@ -14,7 +14,7 @@ import (
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/kubeapi"
 	"github.com/postern-project/postern/host/internal/startup"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -65,7 +65,7 @@ func run(lc fx.Lifecycle, cfg *config.Config, n *Node, link *Link, given optiona
 	}
 	lc = startup.Add(lc, startup.Step{Name: "tunnels", Needs: startup.NodeJoined, Gives: startup.TunnelsHeld})
 	lc.Append(background.Hook(func(ctx context.Context) {
-		api, err := kubeapi.NewCore(n.access(protocol.ForKubeletClient, local.Addr()).RESTConfig())
+		api, err := kubeapi.NewCore(n.access(join.ForKubeletClient, local.Addr()).RESTConfig())
 		if err == nil {
 			err = link.authorizer.Run(ctx, api)
 		}

@@ -15,7 +15,7 @@ import (
 	"github.com/postern-project/postern/host/agent/internal/offlineapi"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/internal/wgkey"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -47,7 +47,7 @@ func (o Options) token() token.Token {
 type Node struct {
 	options Options
 	dir     identityDir
-	request protocol.Request
+	request join.Request
 	log     *slog.Logger
 	offline offlineapi.Cache // nil without node-autonomy
 
@@ -72,7 +72,7 @@ type Node struct {
 func NewNode(options Options, dir datadir.Dir, description nodeinfo.Description, log *slog.Logger) (*Node, error) {
 	n := &Node{
 		options: options, dir: identityDir(dir.Agent()), log: log,
-		request: protocol.Request{Node: description, Server: options.Server, CAStep: new(pki.Step)},
+		request: join.Request{Node: description, Server: options.Server, CAStep: new(pki.Step)},
 		started: make(chan struct{}), rejected: make(chan struct{}, 1), serversChanged: make(chan struct{}, 1),
 		stepChanged: make(chan struct{}, 1), reloads: make(chan Reload),
 	}
@@ -112,7 +112,7 @@ func (n *Node) Wait(ctx context.Context) error {
 }
 
 // Cluster returns the cluster's settings. Call it after Wait.
-func (n *Node) Cluster() protocol.Cluster { return n.identity.Load().Cluster }
+func (n *Node) Cluster() join.Cluster { return n.identity.Load().Cluster }
 
 // Files returns the paths of the node's credentials, which exist after Wait.
 func (n *Node) Files() Files { return n.dir.files() }
@@ -124,21 +124,21 @@ func (n *Node) OnRenew(f func()) {
 	n.renewed = append(n.renewed, f)
 }
 
-// Get asks any server's supervisor as this node. An answer other than 2xx is a *protocol.Refusal.
+// Get asks any server's supervisor as this node. An answer other than 2xx is a *join.Refusal.
 func (n *Node) Get(ctx context.Context, path string) (*http.Response, error) {
 	return fromAnyServer(ctx, n, func(address string) (*http.Response, error) {
 		return n.pollingClient(address).Do(ctx, http.MethodGet, path, nil)
 	})
 }
 
-func (n *Node) client(address string) *protocol.Client {
+func (n *Node) client(address string) *join.Client {
 	id := n.identity.Load()
-	return protocol.NewClient(address, id.ca, id.certificate)
+	return join.NewClient(address, id.ca, id.certificate)
 }
 
 func (n *Node) tlsConfig() *tls.Config {
 	id := n.identity.Load()
-	return protocol.TLSConfig(id.ca, id.certificate)
+	return join.TLSConfig(id.ca, id.certificate)
 }
 
 // fromAnyServer returns the first answer, or a final refusal, or else the first server's error.
@@ -146,9 +146,9 @@ func fromAnyServer[T any](ctx context.Context, n *Node, ask func(address string)
 	for _, address := range n.supervisors() {
 		got, err := ask(address)
 		if !errors.Is(ctx.Err(), context.Canceled) {
-			n.failures.note(address, err != nil && !protocol.Final(err))
+			n.failures.note(address, err != nil && !join.Final(err))
 		}
-		if err == nil || protocol.Final(err) || ctx.Err() != nil {
+		if err == nil || join.Final(err) || ctx.Err() != nil {
 			return got, err
 		}
 		if first == nil {

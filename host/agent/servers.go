@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/background"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/tunnel"
 )
 
@@ -17,10 +17,10 @@ import (
 const maxFormerServers = 4
 
 // remembered keeps some former servers, since after a full stop the last to go need not be the first back.
-func remembered(live, former []protocol.Server) []protocol.Server {
+func remembered(live, former []join.Server) []join.Server {
 	all := slices.Clone(live)
 	for _, server := range former {
-		replaced := slices.ContainsFunc(all, func(s protocol.Server) bool {
+		replaced := slices.ContainsFunc(all, func(s join.Server) bool {
 			return s.ID == server.ID || s.Supervisor == server.Supervisor && s.Internal == server.Internal
 		})
 		if !replaced && len(all) < len(live)+maxFormerServers {
@@ -32,14 +32,14 @@ func remembered(live, former []protocol.Server) []protocol.Server {
 
 // noteServers takes a tunnel's list. It lacks the API ports, so a change means asking for the full one.
 func (n *Node) noteServers(announced []tunnel.ServerInfo) {
-	known := protocol.TunnelServers(n.identity.Load().Servers)
+	known := join.TunnelServers(n.identity.Load().Servers)
 	if len(known) < len(announced) || !slices.Equal(known[:len(announced)], announced) {
 		background.Wake(n.serversChanged)
 	}
 }
 
 func (n *Node) refreshServers(ctx context.Context) error {
-	live, err := fromAnyServer(ctx, n, func(address string) ([]protocol.Server, error) { return n.client(address).Servers(ctx) })
+	live, err := fromAnyServer(ctx, n, func(address string) ([]join.Server, error) { return n.client(address).Servers(ctx) })
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (n *Node) refreshServers(ctx context.Context) error {
 
 // supervisors lists where to ask: the configured server first, but those that have failed last.
 func (n *Node) supervisors() []string {
-	addresses := n.addresses(n.options.Seed, func(s protocol.Server) string { return s.Supervisor.String() })
+	addresses := n.addresses(n.options.Seed, func(s join.Server) string { return s.Supervisor.String() })
 	slices.SortStableFunc(addresses, func(a, b string) int { return n.failures.last(a).Compare(n.failures.last(b)) })
 	return addresses
 }
@@ -88,10 +88,10 @@ func (n *Node) apiServers() []string {
 		host, _, _ := net.SplitHostPort(first)
 		first = net.JoinHostPort(host, strconv.Itoa(int(entry.API.Port())))
 	}
-	return n.addresses(first, func(s protocol.Server) string { return s.API.String() })
+	return n.addresses(first, func(s join.Server) string { return s.API.String() })
 }
 
-func (n *Node) addresses(first string, of func(protocol.Server) string) []string {
+func (n *Node) addresses(first string, of func(join.Server) string) []string {
 	addresses := []string{first}
 	if id := n.identity.Load(); id != nil {
 		for _, server := range id.Servers {

@@ -1,13 +1,17 @@
+//go:build !tunnelonly
+
 package join
 
 import (
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"errors"
 	"log/slog"
 	"net/http"
 	"sync"
 	"time"
 
+	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/token"
@@ -98,4 +102,16 @@ func (g *Gate) Servers(next http.Handler) http.Handler {
 		next.ServeHTTP(w, r)
 		return nil
 	})
+}
+
+// asRefusal takes any other error for a fault of the datastore, which may pass.
+func asRefusal(err error) *Refusal {
+	var refusal *Refusal
+	if errors.As(err, &refusal) {
+		return refusal
+	}
+	if denied, ok := errors.AsType[*admit.Denied](err); ok {
+		return (*Refusal)(denied)
+	}
+	return &Refusal{http.StatusServiceUnavailable, "the server cannot reach its datastore: " + err.Error()}
 }

@@ -12,7 +12,6 @@ import (
 	"testing"
 
 	"github.com/postern-project/postern/host/join/internal/admit"
-	"github.com/postern-project/postern/host/join/internal/proof"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
@@ -62,7 +61,7 @@ func TestAnImpostorLearnsNoToken(t *testing.T) {
 			if _, password, _ := r.BasicAuth(); password != "" || strings.Contains(fmt.Sprint(r.Header), "hunter2") {
 				t.Error("the impostor was sent the token")
 			}
-			w.Header().Set(proof.Header, r.Header.Get(proof.Header))
+			w.Header().Set(proofHeader, r.Header.Get(proofHeader))
 			_, _ = w.Write(ca)
 		}))
 	}

@@ -1,3 +1,5 @@
+//go:build !tunnelonly
+
 package join
 
 import (
@@ -11,8 +13,6 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/internal/denylist"
 	"github.com/postern-project/postern/host/join/internal/admit"
-	"github.com/postern-project/postern/host/join/internal/proof"
-	"github.com/postern-project/postern/host/join/protocol"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/host/supervisor"
@@ -62,7 +62,7 @@ func (s *Service) Routes() []supervisor.Route {
 
 // serveCA may answer with a former CA: the server's chain leads back to it.
 func (s *Service) serveCA(w http.ResponseWriter, r *http.Request) error {
-	return s.gate.serveCA(w, r, s.authorities.ServerCAFor(r.Header.Get(proof.PinHeader)))
+	return s.gate.serveCA(w, r, s.authorities.ServerCAFor(r.Header.Get(pinHeader)))
 }
 
 func (s *Service) serveServers(w http.ResponseWriter, r *http.Request) error {
@@ -79,7 +79,7 @@ func (s *Service) serveJoin(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	var request Request
-	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, protocol.MaxBody)).Decode(&request); err != nil {
+	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxBody)).Decode(&request); err != nil {
 		return refuse(http.StatusBadRequest, "the join request cannot be read: %v", err)
 	}
 	if err := request.Node.Validate(); err != nil {

@@ -1,3 +1,5 @@
+//go:build !tunnelonly
+
 package join
 
 import (
@@ -60,7 +62,7 @@ func (g *TokenGate) CARoute(ca []byte) supervisor.Route {
 // serveCA gives anyone the public CA certificate, and vouches for it to those who
 // prove a token first. Vouching to strangers would let them guess tokens offline.
 func (g *TokenGate) serveCA(w http.ResponseWriter, r *http.Request, ca []byte) error {
-	if given := r.Header.Get(proof.Header); given != "" {
+	if given := r.Header.Get(proofHeader); given != "" {
 		binding, err := proof.Binding(r.TLS)
 		if err != nil {
 			return refuse(http.StatusBadRequest, "a short token needs TLS 1.3: %v", err)
@@ -69,7 +71,7 @@ func (g *TokenGate) serveCA(w http.ResponseWriter, r *http.Request, ca []byte) e
 		if err != nil {
 			return err
 		}
-		w.Header().Set(proof.Header, proof.Of(by.passwordHash, "server", binding, ca))
+		w.Header().Set(proofHeader, proof.Of(by.passwordHash, "server", binding, ca))
 	}
 	w.Header().Set("Content-Type", "application/x-pem-file")
 	_, _ = w.Write(ca)

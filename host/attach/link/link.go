@@ -25,7 +25,7 @@ import (
 	"github.com/postern-project/postern/host/internal/kubeapi"
 	"github.com/postern-project/postern/host/internal/serverlist"
 	"github.com/postern-project/postern/host/internal/startup"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/token"
 	"github.com/postern-project/postern/host/tunnel"
@@ -64,7 +64,7 @@ func New(cfg *config.Config, dir datadir.Dir, node nodeinfo.Description, access 
 	l = &Link{up: make(chan struct{})}
 	l.announced.Store(new([]tunnel.ServerInfo))
 	joinToken, _ := token.Parse(cfg.Token) // checked by config, or empty
-	if l.seed, err = protocol.Address(cfg.Server); err != nil {
+	if l.seed, err = join.Address(cfg.Server); err != nil {
 		return nil, err
 	}
 	if l.trust, err = newTrust(cfg, joinToken, access, log); err != nil {

@@ -19,7 +19,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/internal/clockskew"
 	"github.com/postern-project/postern/host/internal/retry"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -82,7 +82,7 @@ func (t *trust) verify(chain []*x509.Certificate) error {
 	}
 	for i, cert := range chain {
 		if bytes.Equal(cert.RawSubjectPublicKeyInfo, leaf.RawSubjectPublicKeyInfo) &&
-			handshake.Verify(chain[i:i+1], x509.VerifyOptions{Roots: roots, DNSName: protocol.ServerName}) == nil {
+			handshake.Verify(chain[i:i+1], x509.VerifyOptions{Roots: roots, DNSName: join.ServerName}) == nil {
 			return nil
 		}
 	}
@@ -90,7 +90,7 @@ func (t *trust) verify(chain []*x509.Certificate) error {
 	if err == nil {
 		return nil
 	}
-	for _, name := range []string{protocol.ServerName, t.host} {
+	for _, name := range []string{join.ServerName, t.host} {
 		if skew := clockskew.Explain(leaf, x509.VerifyOptions{Roots: roots, DNSName: name}, time.Now()); skew != nil {
 			return skew
 		}
@@ -108,8 +108,8 @@ func (t *trust) learn(ctx context.Context) error {
 	if t.token.Password == "" {
 		return nil
 	}
-	client, err := retry.Until(ctx, retry.Policy{Pause: learnPause, Final: protocol.Final, Log: t.log, Warning: "Cannot reach a server; trying again"},
-		func() (*protocol.Client, error) { return protocol.Learn(ctx, t.server, t.token) })
+	client, err := retry.Until(ctx, retry.Policy{Pause: learnPause, Final: join.Final, Log: t.log, Warning: "Cannot reach a server; trying again"},
+		func() (*join.Client, error) { return join.Learn(ctx, t.server, t.token) })
 	if err == nil {
 		pool := x509.NewCertPool()
 		pool.AppendCertsFromPEM(client.CA)

@@ -5,7 +5,7 @@ import (
 	"crypto/x509"
 	"testing"
 
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 )
 
@@ -28,13 +28,13 @@ func TestWhichCertificatesPassForAServers(t *testing.T) {
 		passes bool
 	}{
 		"for the configured host":        {[]*x509.Certificate{sign(trusted, key, host)}, true},
-		"a server's own":                 {[]*x509.Certificate{sign(trusted, key, protocol.ServerName)}, true},
-		"from a file, endorsed":          {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, key, protocol.ServerName)}, true},
-		"with another key's endorsement": {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, other, protocol.ServerName)}, false},
+		"a server's own":                 {[]*x509.Certificate{sign(trusted, key, join.ServerName)}, true},
+		"from a file, endorsed":          {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, key, join.ServerName)}, true},
+		"with another key's endorsement": {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, other, join.ServerName)}, false},
 		"for another host":               {[]*x509.Certificate{sign(trusted, key, "other.example.com")}, false},
-		"of another CA":                  {[]*x509.Certificate{sign(foreign, key, protocol.ServerName), foreign.Cert}, false},
+		"of another CA":                  {[]*x509.Certificate{sign(foreign, key, join.ServerName), foreign.Cert}, false},
 		"a kubelet's":                    {[]*x509.Certificate{sign(trusted, key, host, "system:nodes")}, false},
-		"a kubelet's, as an endorsement": {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, key, protocol.ServerName, "system:nodes")}, false},
+		"a kubelet's, as an endorsement": {[]*x509.Certificate{sign(foreign, key, host), sign(trusted, key, join.ServerName, "system:nodes")}, false},
 	} {
 		if err := (&trust{host: host, roots: trusted.Pool}).verify(c.chain); (err == nil) != c.passes {
 			t.Errorf("%s: %v", name, err)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/internal/kubeapi"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 )
 
 // A Client is a program with credentials of its own.
@@ -30,7 +30,7 @@ type Settings struct {
 	Upstream map[Client]kubeapi.Access
 	// PublicKeys, in PKIX form, tell the programs apart.
 	PublicKeys map[Client][]byte
-	Cluster    protocol.Cluster
+	Cluster    join.Cluster
 	NodeIPs    []netip.Addr
 	// ResolvConf names the servers that are asked for names outside the cluster.
 	ResolvConf string

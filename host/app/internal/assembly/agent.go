@@ -9,7 +9,7 @@ import (
 	"github.com/postern-project/postern/host/attach/link"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/health"
-	"github.com/postern-project/postern/host/join/protocol"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/process"
 	"github.com/postern-project/postern/host/token"
 )
@@ -30,7 +30,7 @@ var AttachedAgent = slices.Concat(Common, []fx.Option{
 })
 
 func configuredServer(cfg *config.Config) (options agent.Options, err error) {
-	if options.Seed, err = protocol.Address(cfg.Server); err == nil && cfg.Token != "" {
+	if options.Seed, err = join.Address(cfg.Server); err == nil && cfg.Token != "" {
 		options.Token, err = token.Parse(cfg.Token)
 	}
 	return options, err

@@ -8,13 +8,6 @@ import (
 	"encoding/hex"
 )
 
-const (
-	// Header carries a proof, in the request for the CA file and in its answer.
-	Header = "Postern-Proof"
-	// PinHeader asks for the CA file that a token pins, which may be from before a rotation.
-	PinHeader = "Postern-Pin"
-)
-
 // Hash is how a password is stored and compared. Stored passwords are random,
 // so a slow hash would add nothing.
 func Hash(password string) string {

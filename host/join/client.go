@@ -1,4 +1,4 @@
-package protocol
+package join
 
 import (
 	"bufio"
@@ -121,9 +121,9 @@ func fetchCA(ctx context.Context, address string, t token.Token) ([]byte, error)
 	}
 	header := http.Header{}
 	if t.CAHash == "" {
-		header.Set(proof.Header, proof.Of(proof.Hash(t.Password), "node", binding, nil))
+		header.Set(proofHeader, proof.Of(proof.Hash(t.Password), "node", binding, nil))
 	} else {
-		header.Set(proof.PinHeader, t.CAHash)
+		header.Set(pinHeader, t.CAHash)
 	}
 	ca, vouched, err := requestCA(conn, address, header)
 	switch {
@@ -142,7 +142,7 @@ func requestCA(conn net.Conn, address string, header http.Header) (ca []byte, vo
 	if err := request.Write(conn); err != nil {
 		return nil, "", err
 	}
-	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, MaxBody)), request)
+	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxBody)), request)
 	if err != nil {
 		return nil, "", err
 	}
@@ -151,7 +151,7 @@ func requestCA(conn net.Conn, address string, header http.Header) (ca []byte, vo
 		return nil, "", err
 	}
 	ca, err = io.ReadAll(response.Body)
-	return ca, response.Header.Get(proof.Header), err
+	return ca, response.Header.Get(proofHeader), err
 }
 
 // Do sends a request. An answer other than 2xx comes back as a *Refusal.
@@ -199,6 +199,6 @@ func call[T Grant | []Server](ctx context.Context, c *Client, method, path strin
 		return answer, err
 	}
 	defer response.Body.Close()
-	err = json.NewDecoder(io.LimitReader(response.Body, MaxBody)).Decode(&answer)
+	err = json.NewDecoder(io.LimitReader(response.Body, maxBody)).Decode(&answer)
 	return answer, err
 }

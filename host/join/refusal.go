@@ -1,4 +1,4 @@
-package protocol
+package join
 
 import (
 	"errors"

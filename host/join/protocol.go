@@ -1,6 +1,14 @@
-// Package protocol is what a node and a server say to each other in a join, and the node's client.
-// An agent needs no more of joining, and so links no datastore. Package join has the same names.
-package protocol
+// Package join admits nodes to a cluster, and says who a request comes from.
+//
+// A node first learns the server's certificate authority, which its token
+// vouches for. It then trades the token for certificates, and from there on
+// needs only those, until its Node is deleted or it is revoked.
+//
+// The protocol, the client and the tokens each have their files here, since their types are
+// released under this name. Who may have a node's name is in internal/admit, and how it is lost in internal/revoke.
+//
+// The build tag tunnelonly leaves out the server's side, and with it etcd, for postern-agent.
+package join
 
 import (
 	"net/netip"
@@ -22,8 +30,13 @@ const (
 // any address that leads to a server will do, listed in tls-san or not.
 const ServerName = "supervisor.postern.invalid"
 
-// MaxBody bounds a request and its answer, in bytes.
-const MaxBody = 256 << 10
+const (
+	proofHeader = "Postern-Proof"
+	// pinHeader asks for the CA file that a token pins, which may be from before a rotation.
+	pinHeader = "Postern-Pin"
+	// maxBody bounds a request and its answer, in bytes.
+	maxBody = 256 << 10
+)
 
 // Purpose names one of a node's certificates.
 type Purpose string
@@ -107,4 +120,10 @@ func TunnelServers(servers []Server) []tunnel.ServerInfo {
 		}
 	}
 	return infos
+}
+
+// Servers knows the live servers.
+type Servers interface {
+	Self() Server
+	Live() []Server
 }
