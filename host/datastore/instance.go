@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"go.etcd.io/raft/v3/raftpb"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+	"google.golang.org/grpc"
 )
 
 var (
@@ -29,6 +31,8 @@ type instance struct {
 	*embed.Etcd
 	// alive ends, with the cause, when etcd stops or meets a fault that it cannot survive.
 	alive context.Context
+	// clientPorts has a *grpc.Server as the key for each port that etcd has begun to serve.
+	clientPorts *sync.Map
 }
 
 // startInstance returns once etcd has opened its data, which is before it has a quorum.
@@ -45,6 +49,9 @@ func startInstance(ctx context.Context, ec embed.Config, log *slog.Logger) (*ins
 		}),
 		zap.WrapCore(filterLog),
 	))
+	ports := &sync.Map{}
+	ec.ServiceRegister = func(port *grpc.Server) { ports.Store(port, nil) }
+	ec.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	started := make(chan *embed.Etcd, 1)
 	go func() {
 		defer recoverTo(end)
@@ -69,10 +76,10 @@ func startInstance(ctx context.Context, ec embed.Config, log *slog.Logger) (*ins
 	}()
 	select {
 	case etcd := <-started:
-		return &instance{Etcd: etcd, alive: alive}, nil
+		return &instance{Etcd: etcd, alive: alive, clientPorts: ports}, nil
 	case <-alive.Done():
 		if len(started) > 0 {
-			return &instance{Etcd: <-started, alive: alive}, nil
+			return &instance{Etcd: <-started, alive: alive, clientPorts: ports}, nil
 		}
 		return nil, context.Cause(alive)
 	case <-ctx.Done():
@@ -167,6 +174,10 @@ func (e *instance) close(ctx context.Context) error {
 		return err
 	}
 	return await(ctx, "stop etcd", func() {
+		// A request that meets a closed database panics, and gRPC lets that end the process.
+		for port := range e.clientPorts.Range {
+			port.(*grpc.Server).Stop()
+		}
 		// Close alone would wait for ever on a member that never had a quorum, and for seconds on open watches.
 		e.Server.Stop()
 		e.Close()

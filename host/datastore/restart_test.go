@@ -3,11 +3,15 @@
 package datastore_test
 
 import (
+	"context"
 	"crypto/tls"
 	"io"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
+	"github.com/postern-project/postern/host/background"
 	"github.com/postern-project/postern/host/datastore/storetest"
 )
 
@@ -27,6 +31,16 @@ func TestARunningMemberTakesNewCAsAndDropsTheOld(t *testing.T) {
 		_, err = io.ReadFull(conn, make([]byte, 1))
 		return err == nil
 	}
+	// Requests keep coming while etcd stops.
+	var asking sync.WaitGroup
+	ctx, cancel := context.WithCancel(t.Context())
+	defer asking.Wait()
+	defer cancel()
+	asking.Go(func() {
+		for background.Pause(ctx, time.Millisecond) {
+			_, _ = s.Members(ctx)
+		}
+	})
 	bundle, err := s.Identity.Bundle.Begin(nil)
 	for step := 1; step <= 3; step++ {
 		must(t, err, bundle.Write(s.Dir.TLS()), s.Authorities.Follow(bundle), s.Keeper.RenewDue(), s.ReloadAuthorities(t.Context()))
