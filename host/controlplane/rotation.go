@@ -3,7 +3,6 @@ package controlplane
 import (
 	"context"
 	"encoding/pem"
-	"errors"
 	"path/filepath"
 
 	"go.uber.org/fx"
@@ -47,24 +46,17 @@ func (r rotating) WriteCAFiles() error {
 // only at its start. So do the other two with the server's CA, and the controller manager with its signing key.
 func (r rotating) Restart(ctx context.Context) error {
 	// The flags stay the same, but making them writes the files that join the user's CAs to ours.
-	_, apiErr := r.apiServerFlags(r.store.Access())
-	_, managerErr := r.managerFlags("")
-	if err := errors.Join(apiErr, managerErr); err != nil {
+	if _, err := r.apiServerFlags(r.store.Access()); err != nil {
 		return err
 	}
+	// Without their API server they would exit again and again, and back off.
+	r.StopComponents(ctx)
+	r.components = nil
 	if err := r.store.ReloadAuthorities(ctx); err != nil {
 		return err
 	}
 	if err := r.api.RestartAndWait(ctx); err != nil {
 		return err
 	}
-	if err := r.api.WaitReady(ctx, r.probe); err != nil {
-		return err
-	}
-	for _, child := range r.components {
-		if err := child.RestartAndWait(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
+	return r.StartComponents(ctx)
 }

@@ -58,6 +58,11 @@ func (s *Server) Rotate(ctx context.Context, order certificates.CAOrder, print f
 // say needs no answer: a client that has gone ends the context too.
 func (c *command) say(format string, args ...any) { _ = c.print(fmt.Sprintf(format, args...)) }
 
+// note logs a write to etcd, from which the next run would go on.
+func (c *command) note(reached string, step pki.Step, args ...any) {
+	c.p.Log.With("stage", stageOf(step)).Info("Rotating the CAs: "+reached, args...)
+}
+
 // begin returns the first step that may be incomplete.
 func (c *command) begin(ctx context.Context) (step pki.Step, err error) {
 	state, err := c.record.Fetch(ctx)
@@ -101,7 +106,7 @@ func (c *command) take(ctx context.Context, step pki.Step) error {
 		pki.Settled:   "Step 3 of 3: drop the old CAs.",
 	}[step.Stage()])
 	// An empty turn shows that every server is ready, and that none is still restarting for an earlier run.
-	if err := c.turn(ctx, ""); err != nil {
+	if err := c.turn(ctx, step, ""); err != nil {
 		return err
 	}
 	if err := c.store(ctx, step); err != nil {
@@ -113,7 +118,7 @@ func (c *command) take(ctx context.Context, step pki.Step) error {
 	}
 	for _, member := range members {
 		c.say("  Restarting the programs of server %s.", member.Name)
-		if err := c.turn(ctx, member.Name); err != nil {
+		if err := c.turn(ctx, step, member.Name); err != nil {
 			return err
 		}
 	}
@@ -123,6 +128,7 @@ func (c *command) take(ctx context.Context, step pki.Step) error {
 	if _, err := c.write(ctx, func(s *rotation.State) { s.Server, s.Nodes = "", step }); err != nil {
 		return err
 	}
+	c.note("the nodes are told", step)
 	if err := c.awaitNodes(ctx, step); err != nil {
 		return err
 	}
@@ -158,14 +164,18 @@ func (c *command) store(ctx context.Context, step pki.Step) error {
 	if err != nil {
 		return err
 	}
+	c.note("the keys are stored", step)
 	return c.p.Servers.Await(ctx, filesTopic, revision, serverLimit)
 }
 
 // turn lets the server restart, and waits until all are ready.
-func (c *command) turn(ctx context.Context, server string) error {
+func (c *command) turn(ctx context.Context, step pki.Step, server string) error {
 	revision, err := c.write(ctx, func(s *rotation.State) { s.Server = server })
 	if err != nil {
 		return err
+	}
+	if server != "" {
+		c.note("a server may restart", step, "server", server)
 	}
 	return c.p.Servers.Await(ctx, restartTopic, revision, serverLimit)
 }
