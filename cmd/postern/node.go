@@ -73,12 +73,14 @@ func printRevocation(w io.Writer, r join.Revocation) error {
 		lines = append(lines, "  "+secret)
 	}
 	cure := map[string]string{
-		"server token": "It cannot be changed, and gives out the CA keys: move to a new cluster.",
-		"agent token":  "To end it, set a new agent-token on each server and restart them one by one.",
+		"server token": "It gives out the CA keys, so run postern token rotate, and go on as docs/recovery.md says for a leaked token.",
+		"agent token":  "End it with: postern token rotate --agent",
 	}
 	switch {
 	case r.JoinedWith == "":
 		lines = append(lines, "No record says which token it joined with, or that it ever did: check the name. A token on its disk may still be valid.")
+	case !r.TokenValid && r.JoinedWith == "server token":
+		lines = append(lines, "The token that it joined with (server token) is no longer valid, but opens older snapshots and the CA keys in them.")
 	case !r.TokenValid:
 		lines = append(lines, "The token that it joined with ("+r.JoinedWith+") is no longer valid.")
 	default:

@@ -218,7 +218,7 @@ func snapshotVerifyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "verify NAME|PATH...",
 		Short:   "Check that snapshots can be restored",
-		Long:    "Compare the checksum, read every page, and check that the server token decrypts the CA keys inside.",
+		Long:    "Compare the checksum, read every page, and check that the server token decrypts the CA keys inside.\nIf it does not, name the token in the data directory that does, such as one from before a token rotate.",
 		Example: "  postern etcd-snapshot verify /backup/on-demand-server-1-1767225600.zip --token-file /backup/token",
 		Args:    cobra.MinimumNArgs(1),
 		RunE:    verifySnapshots,
@@ -233,9 +233,13 @@ func verifySnapshots(cmd *cobra.Command, names []string) error {
 	if err != nil {
 		return err
 	}
-	secret, err := bootstrap.ServerToken(cfg, datadir.Dir(cfg.DataDir))
+	dir := datadir.Dir(cfg.DataDir)
+	secret, err := bootstrap.ServerToken(cfg, dir)
 	if err != nil && (cfg.TokenFile != "" || !errors.Is(err, bootstrap.ErrNoToken)) {
 		return err
+	}
+	if !cfg.FromFlag("token") && !cfg.FromFlag("token-file") {
+		secret = bootstrap.PresentToken(dir, secret)
 	}
 	archive, err := snapshotArchive(cmd)
 	if err != nil {
@@ -250,7 +254,7 @@ func verifySnapshots(cmd *cobra.Command, names []string) error {
 	for _, name := range names {
 		contents, err := archive.Verify(cmd.Context(), name, secret, bar.show)
 		if bar.clear(); err != nil {
-			faults = errors.Join(faults, err)
+			faults = errors.Join(faults, snapshot.SuggestToken(err, dir))
 			continue
 		}
 		result := "ok"

@@ -16,10 +16,10 @@ func init() { register(tokenCommand) }
 func tokenCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "token",
-		Short:   "Manage expiring tokens that join agents",
+		Short:   "Manage expiring tokens that join agents, and rotate the two lasting ones",
 		Example: "  postern token create --ttl 1h\n  postern token ls",
 	}
-	return addClientFlags(cmd, tokenCreateCommand(), tokenListCommand(), tokenDeleteCommand())
+	return addClientFlags(cmd, tokenCreateCommand(), tokenListCommand(), tokenDeleteCommand(), tokenRotateCommand())
 }
 
 func tokenCreateCommand() *cobra.Command {

@@ -95,11 +95,13 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			certificate renewal
 			datastore
 			identity changes
+			keys for Secrets
 			node records
 			policies
 			relay
 			revoked nodes
 			rollout reports
+			scrub requests
 			server list
 			tunnel server
 			supervisor port

@@ -15,8 +15,10 @@ import (
 	"github.com/postern-project/postern/host/controlplane"
 	"github.com/postern-project/postern/host/datastore"
 	"github.com/postern-project/postern/host/egress"
+	"github.com/postern-project/postern/host/encryption"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/images"
+	"github.com/postern-project/postern/host/internal/scrub"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
@@ -42,6 +44,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		bootstrap.Module,
 		bootstrap.LiveModule,
 		datastore.Module,
+		scrub.Module,
 		snapshot.Module,
 
 		join.Module,
@@ -52,6 +55,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		podnet.RelayModule,
 		images.ServerModule,
 
+		encryption.Module,
 		controlplane.Module,
 		controlplane.Components,
 		fx.Provide(self, func(r *roster.Roster) policy.Servers { return serverNames{r} }),

@@ -18,6 +18,9 @@ const maxFormerTokens = 200
 type history struct {
 	// Serial counts the changes.
 	Serial int64 `json:"serial,omitempty"`
+	// ServerTokenSince and AgentTokenSince are the serials of the changes that set the present tokens.
+	ServerTokenSince int64 `json:"serverTokenSince,omitempty"`
+	AgentTokenSince  int64 `json:"agentTokenSince,omitempty"`
 	// FormerPins are the hashes that full tokens had before the server CA changed, oldest first.
 	FormerPins []string `json:"formerPins,omitempty"`
 	// FormerTokens keep a configuration file that still names one from undoing a rotation.
@@ -53,6 +56,21 @@ func (h *history) retire(password string, now time.Time) {
 	h.FormerTokens = h.FormerTokens[max(0, len(h.FormerTokens)-maxFormerTokens):]
 }
 
+// succeed records that id takes the place of was.
+func (id *Identity) succeed(was *Identity) {
+	h := &id.history
+	h.Serial++
+	if id.Secrets.Server != was.Secrets.Server {
+		h.ServerTokenSince = h.Serial
+	}
+	if id.Secrets.Agent != was.Secrets.Agent {
+		h.AgentTokenSince = h.Serial
+	}
+	if id.pin() != was.pin() && !slices.Contains(h.FormerPins, was.pin()) {
+		h.FormerPins = append(h.FormerPins, was.pin())
+	}
+}
+
 func (id *Identity) pin() string { return token.HashCA(id.Bundle[pki.ServerCAFile]) }
 
 // origin is the pin that the cluster began with.
@@ -74,6 +92,7 @@ func (id *Identity) clone() *Identity {
 	for name, content := range c.Bundle {
 		c.Bundle[name] = slices.Clone(content)
 	}
+	c.Encryption.Keys = slices.Clone(id.Encryption.Keys)
 	c.history.FormerPins = slices.Clone(id.history.FormerPins)
 	c.history.FormerTokens = slices.Clone(id.history.FormerTokens)
 	return &c

@@ -15,6 +15,7 @@ import (
 	"github.com/postern-project/postern/host/atomicfile"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/internal/keyring"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -31,6 +32,8 @@ type Identity struct {
 	Secrets token.Secrets
 	// Offer is the answer of the server that this one is about to join; otherwise nil.
 	Offer *Offer
+	// Encryption holds the keys for Secrets.
+	Encryption keyring.Ring
 
 	history history
 	// handover holds the server token, encrypted to each server that ran when it was set.

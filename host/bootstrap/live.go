@@ -22,14 +22,17 @@ import (
 	"github.com/postern-project/postern/host/token"
 )
 
-// LiveModule provides *Live, and has the token gate follow it.
+// LiveModule provides *Live, has joins follow it, and serves postern token rotate.
 var LiveModule = fx.Module("live identity",
 	fx.Provide(func(lc fx.Lifecycle, id *Identity, dir datadir.Dir, client *clientv3.Client, servers *rollout.Servers, log *slog.Logger) *Live {
 		l := NewLive(id, dir, client, servers, log)
 		startup.Add(lc, startup.Step{Name: "identity changes", Needs: startup.DatastoreUp}).Append(background.Hook(l.Run))
 		return l
+	}, newRotator),
+	fx.Invoke(func(l *Live, gate *join.Gate, nodes *join.Registry) {
+		gate.Follow(l)
+		nodes.Follow(l)
 	}),
-	fx.Invoke(func(l *Live, gate *join.Gate) { gate.Follow(l) }),
 )
 
 // A Part of a server acts on changes to the Identity.
@@ -73,6 +76,21 @@ func (l *Live) Secrets() token.Secrets { return l.Current().Secrets }
 func (l *Live) Token() token.Token {
 	id := l.Current()
 	return token.Token{CAHash: id.pin(), User: token.ServerUser, Password: id.Secrets.Server}
+}
+
+// TokenSerials tells which tokens are valid now from those that have been replaced.
+func (l *Live) TokenSerials() join.TokenSerials {
+	h := l.Current().history
+	return join.TokenSerials{Server: h.ServerTokenSince, Agent: h.AgentTokenSince}
+}
+
+// Fetch reads the Identity from the datastore itself, with its revision.
+func (l *Live) Fetch(ctx context.Context) (id *Identity, revision int64, err error) {
+	revision, err = l.Update(ctx, func(stored *Identity) error {
+		id = stored
+		return nil
+	})
+	return id, revision, err
 }
 
 // Follow has part applied, and its progress reported under topic. Call it before Run.

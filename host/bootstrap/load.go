@@ -12,6 +12,7 @@ import (
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
+	"github.com/postern-project/postern/host/internal/keyring"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -67,6 +68,9 @@ func find(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 	if tokenErr != nil && (vault.Joining() || !errors.Is(tokenErr, ErrNoToken)) {
 		return nil, tokenErr
 	}
+	if tokenErr == nil {
+		secret = tokenToStartWith(dir, secret, log)
+	}
 	if vault.Joining() {
 		return fetch(ctx, cfg, secret, log)
 	}
@@ -79,7 +83,13 @@ func find(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 		return nil, tokenErr
 	}
 	if onDisk {
-		if id, err := fromDisk(dir, bundle, secret); !errors.Is(err, ErrNoToken) {
+		id, err := fromDisk(dir, bundle, secret)
+		if errors.Is(err, errTokenDiffers) {
+			if id := afterMissedRotation(ctx, dir, vault, secret); id != nil {
+				return id, id.replaceOnDisk(dir)
+			}
+		}
+		if !errors.Is(err, ErrNoToken) {
 			return id, err
 		}
 	}
@@ -102,13 +112,15 @@ func find(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 	return id, err
 }
 
+var errTokenDiffers = errors.New("token differs")
+
 func fromDisk(dir datadir.Dir, bundle pki.Bundle, secret token.Token) (*Identity, error) {
 	server, err := readToken(dir.TokenFile())
 	if err != nil {
 		return nil, err
 	}
 	if !token.Equal(server.Password, secret.Password) {
-		return nil, fmt.Errorf("token differs from the one in %s, which encrypts this cluster's CA keys; give that one, or leave token unset", dir.TokenFile())
+		return nil, fmt.Errorf("%w from the one in %s, which encrypts this cluster's CA keys; give that one, or leave token unset; to change it, run: postern token rotate", errTokenDiffers, dir.TokenFile())
 	}
 	agent, err := readToken(dir.AgentTokenFile())
 	if err != nil {
@@ -143,6 +155,9 @@ func found(ctx context.Context, cfg *config.Config, vault Vault, bundle pki.Bund
 		secret.Password = token.NewPassword()
 	}
 	id := &Identity{Bundle: bundle, Secrets: token.Secrets{Server: secret.Password, Agent: token.NewPassword()}}
+	if cfg.SecretsEncryption {
+		id.Encryption = keyring.Encrypted(keyring.NewKey(cfg.SecretsEncryptionProvider, time.Now()))
+	}
 	sealed, err := id.Seal()
 	if err == nil {
 		sealed, err = vault.Propose(ctx, sealed)

@@ -86,7 +86,7 @@ func (id *Identity) open(dir datadir.Dir, sealed []byte) (*Identity, error) {
 	stored, err := unsealAt(dir, sealed, token.Token{Password: id.Secrets.Server})
 	switch {
 	case errors.Is(err, ErrWrongToken):
-		return nil, fmt.Errorf("%w in the datastore; move %s and %s away, and start with the token that belongs to this data", err, dir.TLS(), dir.TokenFile())
+		return nil, fmt.Errorf("%w in the datastore; if it was rotated while this server was down, start with the new one; otherwise move %s and %s away, and start with the token that belongs to this data", err, dir.TLS(), dir.TokenFile())
 	case err != nil:
 		return nil, err
 	case !stored.sameCluster(id):

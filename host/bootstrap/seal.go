@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/crypto/argon2"
 
+	"github.com/postern-project/postern/host/internal/keyring"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -52,15 +53,16 @@ type contents struct {
 
 // additions are the contents that the first release does not know.
 type additions struct {
-	History history `json:"history,omitzero"`
+	History    history      `json:"history,omitzero"`
+	Encryption keyring.Ring `json:"encryption,omitzero"`
 }
 
 func (id *Identity) contents() contents {
-	return contents{id.Bundle, id.Secrets.Agent, additions{id.history}}
+	return contents{id.Bundle, id.Secrets.Agent, additions{id.history, id.Encryption}}
 }
 
 func (c contents) identity(serverToken string) *Identity {
-	return &Identity{Bundle: c.Files, Secrets: token.Secrets{Server: serverToken, Agent: c.AgentToken}, history: c.History}
+	return &Identity{Bundle: c.Files, Secrets: token.Secrets{Server: serverToken, Agent: c.AgentToken}, history: c.History, Encryption: c.Encryption}
 }
 
 func (id *Identity) equal(other *Identity) bool {
@@ -69,6 +71,9 @@ func (id *Identity) equal(other *Identity) bool {
 
 // format is the oldest that can hold id, so that a cluster can go back to an older release whenever that is safe.
 func (id *Identity) format() int {
+	if len(id.Encryption.Keys) > 0 || id.Bundle.Step().Stage() != pki.Settled {
+		return 2
+	}
 	return 1
 }
 
@@ -80,7 +85,7 @@ func (e envelope) cipher(password string) (cipher.AEAD, error) {
 	return cipher.NewGCMWithRandomNonce(block)
 }
 
-// Seal encrypts the CA keys and the agent token under the server token.
+// Seal encrypts the CA keys, the keys for Secrets and the agent token under the server token.
 func (id *Identity) Seal() ([]byte, error) {
 	plain, err := json.Marshal(id.contents())
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -37,10 +36,7 @@ func update(ctx context.Context, kv clientv3.KV, open func(sealed []byte) (*Iden
 		if err := next.Bundle.Validate(); err != nil {
 			return 0, fmt.Errorf("the changed CA keys are not whole: %w", err)
 		}
-		next.history.Serial++
-		if next.pin() != was.pin() && !slices.Contains(next.history.FormerPins, was.pin()) {
-			next.history.FormerPins = append(next.history.FormerPins, was.pin())
-		}
+		next.succeed(was)
 		if next.sealed, err = next.Seal(); err != nil {
 			return 0, err
 		}

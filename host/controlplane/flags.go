@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/postern-project/postern/host/datastore"
+	"github.com/postern-project/postern/host/encryption"
 	"github.com/postern-project/postern/host/internal/cmdline"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/routes"
@@ -73,6 +75,7 @@ func (c *ControlPlane) apiServerDefaults(etcd datastore.Access) map[string]strin
 // Package config has refused the flags that cannot.
 func (c *ControlPlane) apiServerFlags(etcd datastore.Access) (cmdline.Flags, error) {
 	ours := c.apiServerDefaults(etcd)
+	maps.Copy(ours, encryption.APIServerFlags(c.cfg, c.dir))
 	flags := cmdline.Merge(ours, c.cfg.KubeAPIServerArg)
 	for _, name := range []string{"enable-admission-plugins", "authorization-mode",
 		"requestheader-username-headers", "requestheader-group-headers", "requestheader-extra-headers-prefix"} {

@@ -118,6 +118,11 @@ func (m *member) defragment() error {
 		return nil // a snapshot is being saved; the next round comes soon
 	}
 	defer m.database.Unlock()
+	return m.rewriteDatabase()
+}
+
+// rewriteDatabase needs m.database locked.
+func (m *member) rewriteDatabase() error {
 	server := m.instance.Load().Server
 	before, began := server.Backend().Size(), time.Now()
 	if err := etcdfile.NeedSpace(m.dir.Etcd(), server.Backend().SizeInUse()*5/4); err != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/bootstrap"
 	"github.com/postern-project/postern/host/controllers"
 	"github.com/postern-project/postern/host/health"
+	"github.com/postern-project/postern/host/internal/scrub"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/supervisor"
@@ -34,6 +35,7 @@ var Module = fx.Module("datastore", fx.Provide(
 	NewVault,
 	provide,
 	(*Store).Client,
+	func(s *Store) scrub.Member { return s },
 	func(s *Store) controllers.Elector { return s },
 	func(s *Store) controllers.Out { return controllers.Out{Controller: newMemberRemover(s)} },
 	func(s *Store) health.Out { return health.Out{Check: health.Check{Name: "etcd", Report: s.Report}} },

@@ -20,6 +20,15 @@ func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
 	return &Registry{admit.NewRegistry(client, log)}
 }
 
+// What a Registry needs to tell whether the token that a node joined with has been replaced.
+type (
+	TokenSerials = admit.TokenSerials
+	SerialSource = admit.SerialSource
+)
+
+// Follow has each join record the serial of its token. Call it before the first.
+func (r *Registry) Follow(source SerialSource) { r.nodes.Serials = source }
+
 // Description returns what the node last said of itself, and whether it has joined.
 func (r *Registry) Description(name string) (nodeinfo.Description, bool) {
 	entry := r.nodes.Records.Cached(name)

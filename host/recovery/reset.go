@@ -75,9 +75,13 @@ func (r *reset) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	identity, err := snapshot.OpenIdentity(database, secret)
+	sealed, err := snapshot.SealedIdentity(database)
 	if err != nil {
 		return fmt.Errorf("%s: %w", what, err)
+	}
+	identity, err := snapshot.OpenIdentity(database, bootstrap.TokenFor(r.dir, sealed, secret))
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, snapshot.SuggestToken(err, r.dir))
 	}
 	r.log.Info("The data is whole, and the token decrypts its CA keys")
 	if err := identity.Write(r.identity(), 0); err != nil {

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/postern-project/postern/host/bootstrap"
+	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/etcdfile"
 	"github.com/postern-project/postern/host/token"
 )
@@ -78,15 +79,33 @@ func OpenIdentity(path string, secret token.Token) (*bootstrap.Identity, error) 
 	if err != nil {
 		return nil, err
 	}
-	const next = "give the server token of the cluster that it came from (server/token on its servers) with --token-file"
+	const next = "give the server token of the cluster that it came from (server/token on its servers), as it was at that time, with --token-file"
 	identity, err := bootstrap.Unseal(sealed, secret)
 	switch {
 	case errors.Is(err, bootstrap.ErrWrongToken):
-		return nil, fmt.Errorf("%w, so it is of another cluster or the token is wrong; %s", err, next)
+		return nil, wrongToken{fmt.Errorf("%w, so it is of another cluster or the token is wrong; %s", err, next), sealed}
 	case errors.Is(err, bootstrap.ErrOtherCluster):
 		return nil, fmt.Errorf("%w; to replace this cluster with that one, %s", bootstrap.ErrOtherCluster, next)
 	}
 	return identity, err
+}
+
+// wrongToken keeps the seal, so that other tokens can be tried on it once the file is gone.
+type wrongToken struct {
+	error
+	sealed []byte
+}
+
+func (w wrongToken) Unwrap() error { return w.error }
+
+// SuggestToken adds to an error of Verify or OpenIdentity which of the tokens in dir would fit, if any does.
+func SuggestToken(err error, dir datadir.Dir) error {
+	if wrong, ok := errors.AsType[wrongToken](err); ok {
+		if file := bootstrap.FindToken(dir, wrong.sealed); file != "" {
+			return fmt.Errorf("%w; the token in %s fits", err, file)
+		}
+	}
+	return err
 }
 
 // SealedIdentity returns the encrypted CA keys in a database or an uncompressed snapshot.

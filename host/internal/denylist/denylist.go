@@ -36,6 +36,8 @@ type Entry struct {
 	// Secrets and JoinedWith are kept for a command that is run again after the pods and the record have gone.
 	Secrets    []string `json:"secrets,omitempty"`
 	JoinedWith string   `json:"joinedWith,omitempty"`
+	// TokenSerial tells whether that token has since been replaced.
+	TokenSerial int64 `json:"tokenSerial,omitempty"`
 }
 
 // List holds the entries by name.

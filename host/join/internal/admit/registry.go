@@ -2,7 +2,6 @@
 package admit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,6 +40,8 @@ type Record struct {
 	// JoinedWith is the Claim.TokenID of its latest join by token. It and Joined are zero in an older server's record.
 	JoinedWith string    `json:"joinedWith,omitempty"`
 	Joined     time.Time `json:"joined,omitzero"`
+	// TokenSerial is that of the server token or the agent token at that join.
+	TokenSerial int64 `json:"tokenSerial,omitempty"`
 	// CAStep is how far the node has got in rotations of the CAs, and FollowsCAs whether its agent takes part in them.
 	CAStep     pki.Step `json:"caStep,omitempty"`
 	FollowsCAs bool     `json:"followsCAs,omitempty"`
@@ -51,11 +52,13 @@ type Registry struct {
 	Records  *mirror.Map[Record]
 	Revoked  *denylist.List
 	Rotation rotation.Record
+	// Serials is nil where tokens never change.
+	Serials SerialSource
 }
 
 // NewRegistry returns a Registry on the datastore's client.
 func NewRegistry(client *clientv3.Client, log *slog.Logger) *Registry {
-	return &Registry{mirror.New[Record](client, "/postern/nodes/", log), denylist.New(client, log), rotation.New(client, log)}
+	return &Registry{Records: mirror.New[Record](client, "/postern/nodes/", log), Revoked: denylist.New(client, log), Rotation: rotation.New(client, log)}
 }
 
 // A Claim asks for a name.
@@ -147,8 +150,10 @@ func (r *Registry) Admit(ctx context.Context, request Claim, spend func() error)
 		if next.ID != old.Value.ID {
 			next.Epoch, next.Joined = revoked.Value.Epoch, time.Now().UTC()
 		}
-		next.JoinedWith = cmp.Or(request.TokenID, next.JoinedWith)
-		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith &&
+		if request.TokenID != "" {
+			next.JoinedWith, next.TokenSerial = request.TokenID, r.TokenSerial(request.TokenID)
+		}
+		if was := old.Value; was.ID == next.ID && was.Server == next.Server && was.JoinedWith == next.JoinedWith && was.TokenSerial == next.TokenSerial &&
 			was.CAStep == next.CAStep && was.FollowsCAs == next.FollowsCAs && was.Node.Equal(next.Node) {
 			return next, nil
 		}

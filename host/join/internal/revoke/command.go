@@ -77,7 +77,7 @@ func (c Commands) Revoke(ctx context.Context, name string) (Revocation, error) {
 	// The pods go last, since a node that still had its rights could make them anew.
 	unfinished := errors.Join(c.dropRecord(ctx, entry.Value), c.Servers.Await(ctx, rollout.Revocation, entry.Revision, applyLimit), c.deleteObjects(ctx, entry.Value))
 	done := Revocation{Node: name, Secrets: append([]string{}, entry.Value.Secrets...), JoinedWith: entry.Value.JoinedWith}
-	if done.TokenValid = c.tokenValid(ctx, done.JoinedWith); unfinished != nil {
+	if done.TokenValid = c.tokenValid(ctx, entry.Value); unfinished != nil {
 		done.Unfinished = unfinished.Error()
 	}
 	return done, nil
@@ -95,7 +95,8 @@ func (c Commands) deny(ctx context.Context, name string) (none mirror.Entry[deny
 		return none, err
 	}
 	if record.Value.Server {
-		return none, fmt.Errorf("%s is a server, whose disk holds the CA keys, so it cannot be revoked; to take it out of the cluster, run: postern member remove %[1]s", name)
+		return none, fmt.Errorf("%s is a server, whose disk holds the CA keys, so it cannot be revoked; to take it out of the cluster, run: postern member remove %[1]s\n"+
+			"If it was stolen, then run postern token rotate, and go on as docs/recovery.md says for a leaked token", name)
 	}
 	node, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
@@ -108,7 +109,7 @@ func (c Commands) deny(ctx context.Context, name string) (none mirror.Entry[deny
 	former := all[name]
 	entry := former.Value
 	if record.Exists() && record.Value.Epoch == entry.Epoch {
-		entry.Secrets, entry.JoinedWith = nil, record.Value.JoinedWith // they were a former machine's
+		entry.Secrets, entry.JoinedWith, entry.TokenSerial = nil, record.Value.JoinedWith, record.Value.TokenSerial // they were a former machine's
 	}
 	entry.Name, entry.Epoch, entry.Time = name, token.NewPassword()[:16], time.Now().UTC()
 	entry.NodeUIDs = with(entry.NodeUIDs, node.UID, record.Value.NodeUID)
@@ -179,6 +180,10 @@ func (c Commands) deleteObjects(ctx context.Context, revoked denylist.Entry) err
 	return err
 }
 
-func (c Commands) tokenValid(ctx context.Context, id string) bool {
-	return id == "" || id == admit.ServerToken || id == admit.AgentToken || c.Tokens(ctx, id)
+func (c Commands) tokenValid(ctx context.Context, revoked denylist.Entry) bool {
+	id := revoked.JoinedWith
+	if id == admit.ServerToken || id == admit.AgentToken {
+		return revoked.TokenSerial >= c.Registry.TokenSerial(id)
+	}
+	return id == "" || c.Tokens(ctx, id)
 }
