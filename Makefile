@@ -123,6 +123,11 @@ RESTARTS ?= 1000
 soak: $(KUBE) ## Restart a lone server RESTARTS (1000) times, every other time after kill -9; not part of CI
 	go test -count=1 -v -timeout 3h -run TestALoneServerAlwaysRestarts ./integration/datastore/ -restarts $(RESTARTS)
 
+.PHONY: rotations
+
+rotations: $(KUBE) ## Rotate tokens and keys on three servers, killing one at every step; ONLY=own/rotate-keys runs one; not part of CI
+	go test -count=1 -v -timeout 2h -run 'TestRotations/$(ONLY)' ./integration/rotation/ -kill
+
 .PHONY: conformance
 
 CONFORMANCE := $(abspath $(LAB_CACHE))/conformance
