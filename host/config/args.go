@@ -133,6 +133,7 @@ func (c *Config) checkAPIServerArgs(a argCheck) {
 	if slices.ContainsFunc(a.flags.List("authorization-mode"), func(mode string) bool { return mode != "Node" && mode != "RBAC" }) {
 		a.warn(noRevocation, "authorization-mode")
 	}
+	a.warn("takes the keys for Secrets from Postern, so postern secrets-encrypt changes nothing", "encryption-provider-config", "encryption-provider-config-automatic-reload")
 	c.checkAPIServerFiles(a)
 }
 
