@@ -13,6 +13,7 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/internal/keyring"
+	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
@@ -68,11 +69,17 @@ func find(ctx context.Context, cfg *config.Config, dir datadir.Dir, vault Vault,
 	if tokenErr != nil && (vault.Joining() || !errors.Is(tokenErr, ErrNoToken)) {
 		return nil, tokenErr
 	}
+	configured := secret
 	if tokenErr == nil {
-		secret = tokenToStartWith(dir, secret, log)
+		secret = tokenToStartWith(dir, configured, log)
 	}
 	if vault.Joining() {
-		return fetch(ctx, cfg, secret, log)
+		id, err := fetch(ctx, cfg, secret, log)
+		if join.Final(err) && secret != configured {
+			log.Warn("The cluster refuses the token in the data directory, as it does after a restore from before the rotation; trying the configured one")
+			return fetch(ctx, cfg, configured, log)
+		}
+		return id, err
 	}
 	bundle, err := pki.ReadBundle(dir.TLS())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -4,8 +4,12 @@ import (
 	"bytes"
 	"context"
 	"crypto/hpke"
+	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"log/slog"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +17,8 @@ import (
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/internal/keyring"
+	"github.com/postern-project/postern/host/join"
+	"github.com/postern-project/postern/host/pki"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -90,6 +96,39 @@ func TestAServerThatMissedTheNewTokenGetsIt(t *testing.T) {
 			t.Error("an older snapshot cannot be restored")
 		}
 	})
+}
+
+type joiningVault struct{ fixedVault }
+
+func (joiningVault) Joining() bool { return true }
+
+func TestAServerRejoinsAClusterThatWasRestoredToBeforeARotation(t *testing.T) {
+	restored, theirs, ours := newIdentity(t, "old"), datadir.Dir(t.TempDir()), datadir.Dir(t.TempDir())
+	sealed, err := restored.Seal()
+	check(t, err, restored.Write(theirs, 1), rotated(restored).Write(ours, 1))
+	authorities, err := pki.Open(theirs.TLS())
+	check(t, err)
+	leaf, err := pki.NewKeeper(t.TempDir(), 0, nil).Ensure("s", authorities.Server, pki.Spec{Hosts: []string{join.ServerName}, Server: true})
+	check(t, err)
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch _, password, _ := r.BasicAuth(); {
+		case r.URL.Path == join.CAPath:
+			_, _ = w.Write(restored.Bundle[pki.ServerCAFile])
+		case password == "old":
+			_ = json.NewEncoder(w).Encode(Offer{Sealed: sealed, Endpoints: []string{"https://192.0.2.1:2379"}})
+		default:
+			http.Error(w, "the token is wrong", http.StatusUnauthorized)
+		}
+	}))
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{*leaf.Certificate()}, MinVersion: tls.VersionTLS13}
+	server.StartTLS()
+	defer server.Close()
+	cfg, err := config.Parse(config.RoleServer, "--server="+server.URL, "--token-file="+theirs.TokenFile())
+	check(t, err)
+	id, err := Load(t.Context(), cfg, ours, joiningVault{}, slog.New(slog.DiscardHandler))
+	if err != nil || id.Secrets != restored.Secrets {
+		t.Fatalf("it did not join with the configured token: %v", err)
+	}
 }
 
 func TestBadRotationsAreRefused(t *testing.T) {
