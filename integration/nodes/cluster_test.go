@@ -21,7 +21,7 @@ const workloadImage = "lab.test/workload:1"
 
 var workload = lab.GoProgram(".", "./integration/workload")
 
-func TestMain(m *testing.M) { lab.Main(m, lab.NodeTools, workload) }
+func TestMain(m *testing.M) { lab.Main(m, lab.NodeTools, lab.Release, workload) }
 
 var dualStack = []string{"--cluster-cidr=10.42.0.0/16,fd00:42::/56", "--service-cidr=10.43.0.0/16,fd00:43::/112"}
 
