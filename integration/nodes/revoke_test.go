@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/integration/lab"
@@ -97,7 +98,9 @@ func TestNothingOnARevokedNodesDiskWorks(t *testing.T) {
 	tunnel := thief.StartAgent(t, c.Server, "--disable-kubelet", "--node-name=shop", "--token="+joinToken)
 	tunnel.WaitReady(t)
 
+	began := time.Now()
 	said := c.Host.Postern(t, "node", "revoke", "shop").OK(t)
+	t.Logf("The revocation took %s; the aim is 10s", time.Since(began).Round(time.Millisecond))
 	for _, want := range []string{"default/till", "no longer valid"} {
 		if !strings.Contains(said, want) {
 			t.Errorf("no %q in: %s", want, said)

@@ -79,6 +79,7 @@ func TestPathsBetweenSites(t *testing.T) {
 	l := lab.New(t)
 	f := fleet{l, l.Host(t, "server").StartServer(t, append(bareServer, wireGuard)...)}
 	_, office := f.shop(t, "office", lab.PortPreserving)
+	t.Run("ARevokedNodesKeyIsRefused", func(t *testing.T) { f.revoked(t, office) })
 	for name, check := range map[string]func(*testing.T, *lab.Host){
 		"OrdinaryNATsGoDirectAndFallBack":       f.directAndBack,
 		"ARandomPortNATIsRelayed":               f.randomPort,
