@@ -59,3 +59,15 @@ func TestANodeIDIsChosenOnceAndRenamesNoNode(t *testing.T) {
 		t.Errorf("a node that had joined became %s, with the warnings %q", cfg.NodeName, cfg.Warnings)
 	}
 }
+
+func TestFilesWrittenForK3sLoadWithoutAWarning(t *testing.T) {
+	for _, text := range []string{
+		"token: a-shared-word\ncluster-init: true\nembedded-registry: true\nwrite-kubeconfig-mode: 640\nnode-external-ip: 198.51.100.7\nnode-external-dns: [shop.example.org]\n",
+		"secrets-encryption: true\nprotect-kernel-defaults: true\nsupervisor-metrics: true\netcd-s3: true\netcd-s3-config-secret: backups\n",
+		"system-default-registry: mirror.example.org:5000\nprivate-registry: /etc/rancher/k3s/registries.yaml\ndisable-default-registry-endpoint: true\ndisable: [traefik, metrics-server]\n",
+	} {
+		if cfg := file(text).mustLoad(t); len(cfg.Warnings) > 0 {
+			t.Errorf("%s gave %q", text, cfg.Warnings)
+		}
+	}
+}

@@ -97,12 +97,7 @@ func (c *Config) validateDatastore(refuse refuser) {
 	if (c.DatastoreCertFile == "") != (c.DatastoreKeyFile == "") {
 		refuse(c.firstSet("datastore-certfile", "datastore-keyfile"), "set both datastore-certfile and datastore-keyfile, or neither")
 	}
-	if c.EtcdS3 && c.EtcdS3Bucket == "" && c.EtcdS3ConfigSecret == "" {
-		refuse("etcd-s3", "needs a bucket; set etcd-s3-bucket or etcd-s3-config-secret")
-	}
-	if !c.EtcdS3 && c.EtcdS3Bucket != "" {
-		c.warnf("%s has no effect until etcd-s3 is true: no snapshot is copied", c.given["etcd-s3-bucket"].At.about("etcd-s3-bucket"))
-	}
+	c.validateS3(refuse)
 }
 
 // components are the values of disable that k3s knows. Any other names a manifest.

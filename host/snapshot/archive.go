@@ -26,13 +26,15 @@ type Archive struct {
 	local    directory
 	remote   *bucket      // nil without etcd-s3
 	checked  checkedFiles // nil outside a Saver
+	// noSecret says why there is no remote although etcd-s3 is set. A local file can still be opened.
+	noSecret error
 }
 
 // NewArchive touches neither the directory nor the network.
 func NewArchive(s Settings) (a *Archive, err error) {
-	a = &Archive{settings: s, local: directory(s.EtcdSnapshotDir)}
-	if s.EtcdS3 {
-		a.remote, err = newBucket(s)
+	a = &Archive{local: directory(s.EtcdSnapshotDir)}
+	if a.settings, a.noSecret = s.withSecret(); s.EtcdS3 && a.noSecret == nil {
+		a.remote, err = newBucket(a.settings)
 	}
 	return a, err
 }
@@ -51,11 +53,14 @@ func (a *Archive) List(ctx context.Context) (all []File, err error) {
 		all, err = append(all, files...), errors.Join(err, listErr)
 	}
 	slices.SortFunc(all, oldestFirst)
-	return all, err
+	return all, errors.Join(err, a.noSecret)
 }
 
 // Delete removes the snapshots with the given names or locations. If one is unknown it removes none.
 func (a *Archive) Delete(ctx context.Context, names []string) ([]File, error) {
+	if a.noSecret != nil {
+		return nil, a.noSecret
+	}
 	destinations := a.destinations()
 	matched, unknown := make([][]File, len(destinations)), slices.Clone(names)
 	for i, p := range destinations {
@@ -113,6 +118,9 @@ func (a *Archive) Open(ctx context.Context, name, scratch string, report etcdfil
 }
 
 func (a *Archive) fetch(ctx context.Context, name string, scratch directory, report etcdfile.Reporter) (string, error) {
+	if a.noSecret != nil && (strings.HasPrefix(name, "s3://") || !strings.Contains(name, "/")) {
+		return "", a.noSecret
+	}
 	if strings.HasPrefix(name, "s3://") {
 		if a.remote == nil || !strings.HasPrefix(name, a.remote.location("")) {
 			return "", fmt.Errorf("snapshot %s is not in the configured S3 folder; set etcd-s3, etcd-s3-bucket and etcd-s3-folder", name)

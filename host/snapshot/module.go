@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"go.uber.org/fx"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/postern-project/postern/host/admin"
 	"github.com/postern-project/postern/host/background"
@@ -28,14 +29,15 @@ var Module = fx.Module("snapshot",
 		func(s *Saver) health.Out { return health.Out{Check: health.Check{Name: "snapshots", Report: s.Report}} },
 		routes,
 	),
-	fx.Invoke(func(lc fx.Lifecycle, s *Saver) {
+	fx.Invoke(func(lc fx.Lifecycle, s *Saver, client kubernetes.Interface) {
+		s.api = client.CoreV1()
 		startup.Add(lc, startup.Step{Name: "scheduled snapshots", Needs: startup.ControllersSynced}).Append(background.Hook(s.Run))
 	}),
 )
 
 func routes(s *Saver) admin.Outs {
 	return admin.Outs{Routes: []admin.Route{
-		admin.JSON(SettingsPath, func(context.Context, struct{}) (Settings, error) { return s.settings, nil }),
+		admin.JSON(SettingsPath, func(ctx context.Context, _ struct{}) (Settings, error) { return s.readSecret(ctx, s.settings), nil }),
 		admin.Stream(SavePath, s.stream),
 	}}
 }

@@ -19,7 +19,7 @@ func (a *Archive) Prune(ctx context.Context) (deleted []File, err error) {
 		removed, pruneErr := a.prune(ctx, p, "")
 		deleted, err = append(deleted, removed...), errors.Join(err, pruneErr)
 	}
-	return deleted, err
+	return deleted, errors.Join(err, a.noSecret)
 }
 
 // prune with the name of a scheduled snapshot just saved spares it, and all that were saved by hand.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/robfig/cron/v3"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
@@ -30,9 +31,10 @@ type Saver struct {
 	settings Settings
 	schedule cron.Schedule // nil if there are no scheduled snapshots
 	log      *slog.Logger
-	saving   chan struct{} // holds a value during a save
-	checked  checkedFiles  // used during a save
-	saved    func()        // called after each local save; set before the first
+	saving   chan struct{}               // holds a value during a save
+	checked  checkedFiles                // used during a save
+	saved    func()                      // called after each local save; set before the first
+	api      typedcorev1.CoreV1Interface // reads etcd-s3-config-secret; nil outside a server
 
 	lastSuccess *prometheus.GaugeVec
 	failures    *prometheus.CounterVec
@@ -172,7 +174,10 @@ func (s *Saver) save(ctx context.Context, j *job) error {
 	}
 	// Only now, so that no fault of S3's settings costs the local snapshot.
 	var uploaded File
-	if archive.remote, err = newBucket(j.settings); err == nil {
+	if archive.settings, err = s.readSecret(ctx, j.settings).withSecret(); err == nil {
+		archive.remote, err = newBucket(archive.settings)
+	}
+	if err == nil {
 		uploaded, err = archive.remote.upload(ctx, archive.local.path(j.file.Name), j.file, !j.scheduled, report)
 	}
 	if err != nil {

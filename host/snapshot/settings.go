@@ -19,6 +19,8 @@ type Settings struct {
 	Node string
 	// Given holds the keys that the user set, and whether by a flag.
 	Given map[string]bool
+	// Secret is nil unless a server has read it.
+	Secret *S3Secret `json:",omitempty"`
 }
 
 // SettingsOf picks the Settings out of a configuration.

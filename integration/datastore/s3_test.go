@@ -115,9 +115,25 @@ func TestServersShareABucket(t *testing.T) {
 		restore := with([]string{"server", "--cluster-reset", "--token=" + lab.Token}, args...)
 		fresh.Postern(t, with(restore, restoreFrom("no-such-1"))...).Fails(t, "download s3://backups/prod/no-such-1", "unchanged")
 		fresh.Postern(t, with(restore, restoreFrom(byHand))...).OK(t)
-		rebuilt := fresh.StartServer(t, bare...)
+		bySecret := with(bare, "--etcd-s3", "--etcd-s3-config-secret=s3")
+		rebuilt := fresh.StartServer(t, bySecret...)
 		wantMaps(t, rebuilt, "before")
-		rebuilt.Stop(t)
+
+		t.Run("and then takes its S3 keys from a Secret", func(t *testing.T) {
+			fresh.Postern(t, "etcd-snapshot", "save", "--name=early").Fails(t, "kube-system/s3", "not found", "is kept at file://")
+			for _, folder := range []string{"one", "two"} {
+				rebuilt.Apply(t, fmt.Sprintf(`{apiVersion: v1, kind: Secret, metadata: {name: s3, namespace: kube-system}, stringData: {etcd-s3-endpoint: %q,
+etcd-s3-insecure: "true", etcd-s3-bucket: %s, etcd-s3-folder: %s, etcd-s3-access-key: %s, etcd-s3-secret-key: %s}}`, storage.Address(8333), bucket, folder, accessKey, secretKey))
+				name := folder + "/" + filepath.Base(save(t, rebuilt, "--name="+folder))
+				_, err := client.StatObject(t.Context(), bucket, name, minio.StatObjectOptions{})
+				must(t, err)
+				if listed := fresh.Postern(t, "etcd-snapshot", "ls").OK(t); !strings.Contains(listed, "s3://backups/"+name) {
+					t.Error(listed)
+				}
+			}
+			rebuilt.Stop(t)
+			fresh.Postern(t, with([]string{"server", "--cluster-reset", restoreFrom(byHand)}, bySecret...)...).Fails(t, "only a running server")
+		})
 	})
 	t.Run("a failure of S3 keeps the local file", func(t *testing.T) {
 		s3.Kill(t)
