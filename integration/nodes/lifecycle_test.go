@@ -178,6 +178,19 @@ func TestPodsOutliveTheAgentUntilKillall(t *testing.T) {
 		}
 		checkClean(t)
 	})
+	t.Run("a purge leaves only what others stored", func(t *testing.T) {
+		agent.Restart(t)
+		waitGet(t, l.Hub, "http://"+edge.Address(8080), "web")
+		agent.Stop(t)
+		edge.Postern(t, "killall", "--purge", "--yes").OK(t)
+		checkClean(t)
+		// A file that shows up here is missing from the list in cmd/internal/purge.
+		find := []string{"find", edge.DataDir, "/var/lib/kubelet/pods", "/var/log/pods", "/var/log/containers", "!", "-type", "d", "!", "-path", "*/agent/images/*"}
+		if left := edge.Run(t, find...).OK(t); left != "" {
+			t.Errorf("left are:\n%s", left)
+		}
+		edge.Run(t, "test", "-f", filepath.Join(edge.DataDir, "agent/images/cut-short.tar.gz")).OK(t)
+	})
 }
 
 func TestOperatorsOwnRuntimeAndNetwork(t *testing.T) {

@@ -63,6 +63,7 @@ func TestWatchingARunningServer(t *testing.T) {
 		hq.Postern(t, "status").Fails(t, "broken", "FAILING", "unhealthy: policies")
 		waitFor(t, hq, metricsURL+"/readyz", "ok")
 	})
+	t.Run("support bundles hold no secret", func(t *testing.T) { checkBundlesWhileRunning(t, server, edge) })
 	t.Run("SIGHUP applies a good file and survives a bad one", func(t *testing.T) {
 		hq.WriteFile(t, "/etc/postern/config.yaml", "egress-selector-mode: sideways\n")
 		server.Signal(t, syscall.SIGHUP)
@@ -83,6 +84,8 @@ func TestWatchingARunningServer(t *testing.T) {
 		hq.Postern(t, "status").Fails(t, "not connected; check postern agent")
 		waitFor(t, hq, metricsURL+"/readyz", "ok")
 	})
+	t.Run("a bundle needs no process and no valid configuration", func(t *testing.T) { checkBundleWhileDown(t, edge) })
+	t.Run("a purge asks, and leaves what a restore needs", func(t *testing.T) { checkPurge(t, server) })
 }
 
 func waitFor(t *testing.T, h *lab.Host, url, want string) {

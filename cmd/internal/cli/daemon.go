@@ -2,10 +2,12 @@ package cli
 
 import (
 	"context"
+	"io"
 	"log/slog"
 
 	"github.com/spf13/cobra"
 
+	"github.com/postern-project/postern/cmd/internal/lastrun"
 	"github.com/postern-project/postern/host/config"
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/logging"
@@ -39,9 +41,13 @@ func (d Daemon) Command(cmd *cobra.Command) *cobra.Command {
 		if err := cfg.RecordFirstStart(); err != nil {
 			return err
 		}
-		log := logging.New(cmd.ErrOrStderr(), cfg.LogFormat, cfg.Debug)
+		file := lastrun.Record(cfg, lock.Dir)
+		log := logging.New(io.MultiWriter(file, cmd.ErrOrStderr()), cfg.LogFormat, cfg.Debug)
 		logging.Capture(log)
-		return d.Run(cmd.Context(), cfg, lock.Dir, log)
+		if err = d.Run(cmd.Context(), cfg, lock.Dir, log); err != nil {
+			logging.New(file, cfg.LogFormat, false).Error("Exiting", "error", err)
+		}
+		return err
 	}
 	return cmd
 }
