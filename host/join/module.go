@@ -12,6 +12,7 @@ import (
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join/internal/admit"
 	"github.com/postern-project/postern/host/join/internal/revoke"
+	"github.com/postern-project/postern/host/join/internal/scrape"
 	"github.com/postern-project/postern/host/supervisor"
 	"github.com/postern-project/postern/host/tunnel"
 )
@@ -33,6 +34,7 @@ type (
 
 // Module is the server's side of joining.
 var Module = fx.Module("join",
+	scrape.Module,
 	fx.Provide(
 		NewRegistry, NewTokens, NewGate, NewService, adminRoutes, admit.NewLabeller, revoke.NewController, followRotation,
 		func(r *Registry) *admit.Registry { return r.nodes },

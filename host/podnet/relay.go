@@ -16,12 +16,15 @@ import (
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
 	"github.com/postern-project/postern/host/peers"
+	"github.com/postern-project/postern/host/podnet/internal/netpolicy"
 	"github.com/postern-project/postern/host/podnet/internal/relay"
 	"github.com/postern-project/postern/host/supervisor"
 )
 
 // RelayModule has a server relay WireGuard packets. Under another backend no node has a key, so none is let in.
+// It also flags the NetworkPolicies that no backend enforces.
 var RelayModule = fx.Module("relay",
+	netpolicy.Module,
 	fx.Provide(
 		func(self nodeinfo.Description, table *peers.Table, metrics prometheus.Registerer, log *slog.Logger) (*relay.Server, error) {
 			return relay.NewServer(self.Name, table, metrics, log)

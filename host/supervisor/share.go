@@ -12,6 +12,9 @@ import (
 	"github.com/postern-project/postern/host/socket"
 )
 
+// ServerName, as a client's TLS server name, leads to the supervisor on a shared port. Its certificate has that name.
+const ServerName = "supervisor.postern.invalid"
+
 // maxGreetingBytes holds the largest ClientHello that crypto/tls takes.
 const maxGreetingBytes = 80 << 10
 
@@ -36,7 +39,7 @@ const extensionSCT = 18
 
 func kindOf(hello *tls.ClientHelloInfo) clientKind {
 	switch offered := hello.SupportedProtos; {
-	case slices.Contains(offered, protocol):
+	case slices.Contains(offered, protocol), hello.ServerName == ServerName:
 		return clientPostern
 	case slices.Contains(hello.Extensions, extensionSCT), len(offered) > 0 && !slices.Contains(offered, "http/1.1"):
 		return clientAPI

@@ -35,7 +35,7 @@ func TestWatchingARunningServer(t *testing.T) {
 	plugins := filepath.Dir(hq.WriteFile(t, "plugins/README", ""))
 	hq.WriteFile(t, "/etc/postern/config.yaml", "egress-selector-mode: pod\n")
 	server := hq.StartServer(t, "--disable-agent", "--disable-scheduler", "--disable-controller-manager",
-		"--metrics-address=127.0.0.1:9654", "--plugins-dir="+plugins, "--access-log=-")
+		"--metrics-address=127.0.0.1:9654", "--plugins-dir="+plugins, "--access-log=-", "--supervisor-metrics")
 	agent := edge.StartAgent(t, server, "--disable-kubelet", "--metrics-address=127.0.0.1:9654")
 	agent.WaitReady(t)
 	server.StandInNode(t, edge)
@@ -63,6 +63,8 @@ func TestWatchingARunningServer(t *testing.T) {
 		hq.Postern(t, "status").Fails(t, "broken", "FAILING", "unhealthy: policies")
 		waitFor(t, hq, metricsURL+"/readyz", "ok")
 	})
+	t.Run("a NetworkPolicy is flagged while nothing enforces it", func(t *testing.T) { checkNetworkPolicies(t, server) })
+	t.Run("the supervisor serves metrics to those who may get them", func(t *testing.T) { checkSupervisorMetrics(t, server, edge) })
 	t.Run("support bundles hold no secret", func(t *testing.T) { checkBundlesWhileRunning(t, server, edge) })
 	t.Run("SIGHUP applies a good file and survives a bad one", func(t *testing.T) {
 		hq.WriteFile(t, "/etc/postern/config.yaml", "egress-selector-mode: sideways\n")
