@@ -40,6 +40,7 @@ var Module = fx.Module("nodesync",
 			return controllers.Out{Controller: tolerate.Controller{Joined: joined, Log: log}}
 		},
 		provideAliasWriter,
+		provideKubeletCA,
 		func(cfg *config.Config, joined *join.Registry, log *slog.Logger) controllers.Out {
 			return controllers.Out{Controller: Completer{Joined: joined, EmbeddedEtcd: len(cfg.DatastoreEndpoint) == 0, ExternalCloud: cfg.DisableCloudController, Log: log}}
 		},
