@@ -107,6 +107,7 @@ func TestTheStartOrderDoesNotDependOnTheListOfModules(t *testing.T) {
 			supervisor port
 			open connections
 			egress socket
+			metrics API
 			API server
 			informers
 			controller manager and scheduler

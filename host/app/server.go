@@ -18,6 +18,8 @@ import (
 	"github.com/postern-project/postern/host/encryption"
 	"github.com/postern-project/postern/host/health"
 	"github.com/postern-project/postern/host/images"
+	"github.com/postern-project/postern/host/internal/manifests"
+	"github.com/postern-project/postern/host/internal/metricsapi"
 	"github.com/postern-project/postern/host/internal/scrub"
 	"github.com/postern-project/postern/host/internal/startup"
 	"github.com/postern-project/postern/host/join"
@@ -52,6 +54,8 @@ func serverModules(cfg *config.Config) []fx.Option {
 		roster.Enlist,
 		policy.Installs,
 		nodesync.Module,
+		manifests.Module,
+		metricsapi.Module,
 		podnet.RelayModule,
 		images.ServerModule,
 
@@ -59,6 +63,7 @@ func serverModules(cfg *config.Config) []fx.Option {
 		controlplane.Module,
 		controlplane.Components,
 		fx.Provide(self, func(r *roster.Roster) policy.Servers { return serverNames{r} }),
+		fx.Provide(func(r *roster.Roster) (manifests.Servers, metricsapi.Servers) { return serverNames{r}, serverNames{r} }),
 		fx.Invoke(awaitSync),
 	})
 	if cfg.DisableAgent {

@@ -23,6 +23,7 @@ var Preflight = fx.Module("controlplane-preflight", fx.Provide(FindPrograms, New
 
 // Module provides the API client, and launches the API server once the egress socket is open.
 var Module = fx.Module("controlplane",
+	addonAccess,
 	caRotation,
 	fx.Provide(New, (*ControlPlane).Client, supervisorOptions, openRoutes, check, newFirewallWatcher, firewallCheck),
 	fx.Invoke(func(lc fx.Lifecycle, w *firewall.Watcher) {

@@ -4,9 +4,11 @@ package release
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -14,6 +16,8 @@ import (
 	"github.com/postern-project/postern/integration/lab"
 	"github.com/postern-project/postern/integration/traffic"
 )
+
+const metricsAPIService = "apiservice/v1beta1.metrics.k8s.io"
 
 func TestThreeServersUpgradeWithNoFailedDial(t *testing.T) {
 	t.Parallel()
@@ -38,6 +42,10 @@ func TestThreeServersUpgradeWithNoFailedDial(t *testing.T) {
 	}
 	// A server's API server is its only client, so dials through it end before it stops and begin once it is ready.
 	for i, s := range servers {
+		// An old server could not answer for it, and would mark it unavailable for all.
+		if registered := s.Kubectl(t, "get", metricsAPIService, "--ignore-not-found").OK(t); registered != "" {
+			t.Errorf("with %s still on the release, there is\n%s", s.Host.Name, registered)
+		}
 		stops[i]()
 		restartAs(t, s.Process, lab.Postern)
 		s.WaitReady(t)
@@ -46,6 +54,7 @@ func TestThreeServersUpgradeWithNoFailedDial(t *testing.T) {
 	}
 	for i, s := range servers {
 		s.Kubectl(t, "get", "configmaps", "a", "b", "c").OK(t)
+		s.WaitKubectl(t, "NodeMetrics", "api-resources")
 		stops[i]()
 	}
 }
@@ -95,8 +104,16 @@ spec:
 		reachPod(t, server, h.Name)
 	}
 	addNode(onRelease(l.NodeHost(t, "old")))
-	// This also shows that a cluster made by today's build can go back.
+	server.WaitKubectl(t, "old", "top", "node", "old")
+	// This also shows that a cluster made by today's build can go back. Discovery would fail on an APIService that was left.
 	restartAs(t, server.Process, lab.Release)
+	lab.Eventually(t, "discovery without the metrics API", func() error {
+		result := server.Kubectl(t, "api-resources")
+		if strings.Contains(result.Output(), "metrics.k8s.io") {
+			return errors.New(result.Output())
+		}
+		return result.Err()
+	})
 	addNode(l.NodeHost(t, "new"))
 	for from, to := range map[string]string{"old": "new", "new": "old"} {
 		ip := server.Kubectl(t, "get", "pod", to, "-o", "jsonpath={.status.podIP}").OK(t)
