@@ -69,11 +69,16 @@ func addFlag(flags *pflag.FlagSet, k *key, name, short string) *pflag.Flag {
 }
 
 // Choices returns the values that a flag takes, or nil if they are no closed set.
+// Those of --disable leave out the names of manifests.
 func Choices(flag *pflag.Flag) []string {
-	if v, ok := flag.Value.(*flagValue); ok && keyByName[v.key] != nil {
+	switch v, ok := flag.Value.(*flagValue); {
+	case !ok || keyByName[v.key] == nil:
+		return nil
+	case v.key == "disable":
+		return components
+	default:
 		return keyByName[v.key].oneOf
 	}
-	return nil
 }
 
 // flagValue keeps what was typed, so that every layer goes through one parser.
