@@ -77,6 +77,7 @@ func (p *Proxy) Close() {
 }
 
 func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
+	growStack()
 	defer client.Close()
 	defer context.AfterFunc(p.ctx, func() { _ = client.Close() })()
 	_ = client.SetDeadline(time.Now().Add(headWait))
@@ -88,7 +89,8 @@ func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
 			return
 		}
 	}
-	request, err := readHead(client)
+	sock := socket.New(client)
+	request, err := readHead(sock)
 	name := clientName(client)
 	if err != nil {
 		if f, ok := errors.AsType[*Failure](err); ok {
@@ -112,7 +114,7 @@ func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
 	}
 	defer conn.Close()
 	defer context.AfterFunc(p.ctx, func() { _ = conn.Close() })()
-	if _, err := io.WriteString(client, established); err != nil {
+	if _, err := io.WriteString(sock, established); err != nil {
 		return
 	}
 	if len(request.early) == 0 {

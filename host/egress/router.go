@@ -168,7 +168,10 @@ func (r *Router) connect(ctx context.Context, q query, trace *trace, dry bool) o
 	ctx, cancel := context.WithTimeout(ctx, r.timing.answer)
 	defer cancel()
 	done := make(chan outcome)
-	go func() { done <- (&attempt{Router: r, query: q, trace: trace, dry: dry}).run(ctx) }()
+	go func() {
+		growStack()
+		done <- (&attempt{Router: r, query: q, trace: trace, dry: dry}).run(ctx)
+	}()
 	select {
 	case o := <-done:
 		return o

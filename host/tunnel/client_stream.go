@@ -28,6 +28,7 @@ func (as *agentSession) accept(_ context.Context, network, address string) (net.
 	return &carrierAdapter{
 		start: s.carry,
 		read: func(io.Reader) {
+			growStack()
 			s.pump()
 			cancel()
 		},
@@ -49,6 +50,7 @@ func (as *agentSession) readSettings(carrier io.Reader) {
 }
 
 func (as *agentSession) serveStream(ctx context.Context, s *Stream, network, address string) {
+	growStack()
 	conn, code, detail := as.dial(ctx, s, network, address)
 	s.sendControl(frameResult, append([]byte{byte(code)}, plaintext.Line(detail, maxDetail)...))
 	if code != resultOK {

@@ -159,7 +159,17 @@ func (l *link) beat() {
 
 // control sends a websocket control message. A failure ends the session anyway.
 func (l *link) control(kind int, payload []byte) {
-	_ = l.ws.WriteControl(kind, payload, time.Time{})
+	l.promptly(func() { _ = l.ws.WriteControl(kind, payload, time.Time{}) })
+}
+
+// promptly sends at once what write writes. All else, such as the three messages
+// with which remotedialer closes a carrier, goes with the next packet or a moment later.
+func (l *link) promptly(write func()) {
+	if l.resumable == nil {
+		write()
+		return
+	}
+	l.resumable.Promptly(write)
 }
 
 // sendClose asks the peer to end the session once it has read all that came before.
@@ -173,8 +183,9 @@ type noDeadline struct{ context.Context }
 
 func (noDeadline) Deadline() (time.Time, bool) { return time.Time{}, true }
 
-func (l *link) openCarrier(network, address string) (io.ReadWriteCloser, error) {
-	return l.session.Dial(noDeadline{context.Background()}, network, address)
+func (l *link) openCarrier(network, address string) (carrier io.ReadWriteCloser, err error) {
+	l.promptly(func() { carrier, err = l.session.Dial(noDeadline{context.Background()}, network, address) })
+	return carrier, err
 }
 
 // admit counts s against the limit on streams, unless that is reached.

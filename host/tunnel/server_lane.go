@@ -3,6 +3,7 @@ package tunnel
 import (
 	"crypto/rand"
 	"fmt"
+	"io"
 	"net/http"
 	"strconv"
 	"sync"
@@ -166,7 +167,7 @@ func (s *Server) serveLane(w http.ResponseWriter, r *http.Request) {
 		}
 	}
 	// If this fails, the agent does not get it, and tries again or says that the stream stays.
-	_ = wire.Write([][]byte{[]byte(laneAccepted)})
+	_, _ = io.WriteString(wire.tls, laneAccepted)
 	if resumable != nil {
 		_ = resumable.conn.Attach(wire)
 	}

@@ -87,6 +87,11 @@ func (p *splice) collect() {
 			pool = plainBuffers
 		}
 	}
+	// A client that has gone needs no half-close, which saves the target's answer to it.
+	if p.toClient && !s.Moved() && p.sock.HungUp() {
+		_ = s.Close()
+		return
+	}
 	_ = s.CloseWrite()
 	p.mu.Lock()
 	p.collected = true
@@ -162,6 +167,10 @@ func (s *Stream) drainTo(sock socket.Socket) (streamErr, sockErr error) {
 	}
 	s.mu.Unlock()
 
+	if client, ok := sock.Conn.(*net.UnixConn); ok && lane != nil {
+		// The usual buffer is smaller than one batch, so each write would wait for the client.
+		_ = client.SetWriteBuffer(2 * laneBatch)
+	}
 	for streamErr == nil && sockErr == nil {
 		var buf *socket.Buffer
 		if buf, streamErr = lane.next(); streamErr == nil {

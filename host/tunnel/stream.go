@@ -100,6 +100,7 @@ func (s *Stream) finish(clean bool) {
 		return
 	}
 	s.closed = true
+	broken := !clean && s.sendErr == nil && (!s.gotFIN || !s.sentFIN) // and the peer has yet to learn of it
 	clean = clean && s.sendErr == nil && !s.sentFIN
 	s.readErr, s.inbox = net.ErrClosed, nil
 	s.stopSendingLocked(net.ErrClosed)
@@ -114,7 +115,11 @@ func (s *Stream) finish(clean bool) {
 		_ = writeFrame(s.carrier, frameFIN, nil)
 	}
 	s.sendMu.Unlock()
-	if s.carrier != nil {
+	switch {
+	case s.carrier == nil:
+	case broken:
+		s.link.promptly(func() { _ = s.carrier.Close() })
+	default:
 		_ = s.carrier.Close()
 	}
 

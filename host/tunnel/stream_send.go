@@ -78,7 +78,7 @@ func (s *Stream) sendData(p []byte) (int, error) {
 	if s.moved {
 		return 0, nil
 	}
-	if err := writeFrame(s.carrier, frameData, p); err != nil {
+	if err := s.sendFrame(frameData, p); err != nil {
 		return 0, s.explain(err)
 	}
 	return len(p), nil
@@ -114,14 +114,20 @@ func (s *Stream) CloseWrite() error {
 		return s.explain(lane.closeWrite())
 	}
 	defer s.sendMu.Unlock()
-	return s.explain(writeFrame(s.carrier, frameFIN, nil))
+	return s.explain(s.sendFrame(frameFIN, nil))
+}
+
+// sendFrame is called with sendMu held.
+func (s *Stream) sendFrame(kind frameKind, payload []byte) (err error) {
+	s.link.promptly(func() { err = writeFrame(s.carrier, kind, payload) })
+	return err
 }
 
 // sendControl ignores failure: that means the carrier has ended, which pump reports.
 func (s *Stream) sendControl(kind frameKind, payload []byte) {
 	s.sendMu.Lock()
 	defer s.sendMu.Unlock()
-	_ = writeFrame(s.carrier, kind, payload)
+	_ = s.sendFrame(kind, payload)
 }
 
 // switchToLane sends all further data on the attached lane.
@@ -135,7 +141,7 @@ func (s *Stream) switchToLane() {
 	}
 	s.mu.Unlock()
 	// The frame goes first: once a writer has used the lane, the peer must learn to look there.
-	_ = writeFrame(s.carrier, frameMoved, nil)
+	_ = s.sendFrame(frameMoved, nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.moved = true

@@ -273,6 +273,24 @@ func TestTargetsResetFollowsItsLastWords(t *testing.T) {
 	}
 }
 
+func TestTargetGetsAllAndACleanEndFromAClientThatHangsUpAtOnce(t *testing.T) {
+	r := newRig(t, tunnel.Limits{})
+	for _, size := range []int{0, 1, 100 << 10, 3 << 20} {
+		data, failure := noiseBytes(1, size), make(chan error, 1)
+		client, _ := r.splice(t, target(t, func(c *net.TCPConn) {
+			got, err := io.ReadAll(c)
+			if err == nil && !bytes.Equal(got, data) {
+				err = fmt.Errorf("the target got %d of %d bytes", len(got), size)
+			}
+			failure <- err
+		}))
+		_, err := client.Write(data)
+		must(t, errors.Join(err, client.Close()))
+		must(t, <-failure)
+	}
+	r.awaitIdle(t)
+}
+
 func TestSlowReaderGetsAllThatAFinishedTargetSent(t *testing.T) {
 	eachAPI(t, func(t *testing.T, open opener) {
 		r, want := newRig(t, tunnel.Limits{Linger: 20 * time.Millisecond}), noiseBytes(5, 2<<20)

@@ -18,6 +18,12 @@ const (
 	laneBatch = 256 << 10
 	// recordOverhead is more than TLS adds to a batch.
 	recordOverhead = laneBatch / 256
+
+	// On a long link the kernel's send buffer limits a lane, and the kernel wakes a writer only once a third of
+	// it is free. So there a writer tries again each refillEvery, refillTries times, before it waits for that.
+	longLink    = 5 * time.Millisecond
+	refillEvery = 2 * time.Millisecond
+	refillTries = 8
 )
 
 var (
@@ -33,6 +39,7 @@ var (
 type wire struct {
 	tls     *tls.Conn
 	batch   *batcher
+	long    bool   // the round trip is at least longLink
 	retries uint32 // the kernel's count at the last call of Lossy
 }
 
@@ -41,7 +48,6 @@ func newWire(c net.Conn) (*wire, error) {
 	w := &wire{}
 	err := supervisor.Underlay(c, func(network net.Conn) net.Conn {
 		w.batch = &batcher{Socket: socket.New(network)}
-		w.batch.to = w.batch.Socket
 		return w.batch
 	})
 	if err == nil {
@@ -58,6 +64,7 @@ func newLaneWire(c net.Conn) (*wire, error) {
 	w, err := newWire(c)
 	if err == nil {
 		w.batch.TuneForBulk()
+		w.long = w.batch.Link().ShortestRoundTrip >= longLink
 	}
 	return w, err
 }
@@ -66,7 +73,7 @@ func newLaneWire(c net.Conn) (*wire, error) {
 func newSessionWire(c net.Conn) (*wire, error) {
 	w, err := newWire(c)
 	if err == nil {
-		w.batch.to = &outbox{Socket: w.batch.Socket}
+		w.batch.outbox = &outbox{Socket: w.batch.Socket}
 	}
 	return w, err
 }
@@ -96,7 +103,7 @@ func (w *wire) Wait() error {
 func (w *wire) Wake() { _ = w.batch.SetReadDeadline(longAgo) }
 
 // Write joins small pieces, since each TLS record costs 22 bytes.
-func (w *wire) Write(pieces [][]byte) (err error) {
+func (w *wire) Write(pieces [][]byte) (all bool, err error) {
 	const small = 2 << 10
 	buf := frameBuffers.Get()
 	defer buf.Release()
@@ -114,7 +121,17 @@ func (w *wire) Write(pieces [][]byte) (err error) {
 			_, err = w.tls.Write(piece)
 		}
 	}
-	return errors.Join(err, w.batch.flush())
+	if err == nil && w.batch.outbox == nil && !w.batch.trySend() {
+		return false, nil
+	}
+	return true, errors.Join(err, w.batch.flush())
+}
+
+func (w *wire) Flush() error {
+	if w.long {
+		w.batch.refill()
+	}
+	return w.batch.flush()
 }
 
 func (w *wire) Lossy() bool {
@@ -131,13 +148,14 @@ func (w *wire) Reset() { go w.batch.Reset() }
 // batcher lies under a wire's TLS, which on its own makes a system call for each 16 KiB record.
 type batcher struct {
 	socket.Socket
-	to io.Writer // the socket, or an outbox on it
+	outbox *outbox // on the socket; nil for a lane
 
 	in     *socket.Buffer // arrived, and read up to offset; only the reader uses it
 	offset int
 
 	mu     sync.Mutex     // TLS also writes while it reads, to answer a key update
 	out    *socket.Buffer // nil unless gathering
+	sent   int            // of out
 	broken error          // a write stopped midway, so no further record may follow
 }
 
@@ -179,18 +197,46 @@ func (b *batcher) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// trySend reports whether the kernel has taken all that was gathered. flush must follow in either case.
+func (b *batcher) trySend() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.broken == nil {
+		b.sent = b.TryWrite(b.out.Bytes)
+	}
+	return b.sent == len(b.out.Bytes)
+}
+
+// refill goes on where trySend stopped. It leaves any error to flush.
+func (b *batcher) refill() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for try := 0; try < refillTries && b.broken == nil && b.sent < len(b.out.Bytes); try++ {
+		_ = b.Socket.SetWriteDeadline(time.Now().Add(refillEvery))
+		n, err := b.Socket.Write(b.out.Bytes[b.sent:])
+		if b.sent += n; !errors.Is(err, os.ErrDeadlineExceeded) {
+			b.broken = err
+		}
+	}
+	_ = b.Socket.SetWriteDeadline(time.Time{})
+}
+
 func (b *batcher) flush() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	err := b.sendLocked(b.out.Bytes)
+	err := b.sendLocked(b.out.Bytes[b.sent:])
 	b.out.Release()
-	b.out = nil
+	b.out, b.sent = nil, 0
 	return err
 }
 
 func (b *batcher) sendLocked(p []byte) error {
-	if b.broken == nil {
-		_, b.broken = b.to.Write(p)
+	switch {
+	case b.broken != nil || len(p) == 0:
+	case b.outbox != nil:
+		_, b.broken = b.outbox.Write(p)
+	default:
+		_, b.broken = b.Socket.Write(p)
 	}
 	return b.broken
 }

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -34,8 +35,10 @@ type Wire interface {
 	// Wait returns once more bytes have arrived, or after Wake.
 	Wait() error
 	Wake()
-	// Write sends the pieces together. On a session it must not wait.
-	Write(pieces [][]byte) error
+	// Write sends the pieces together, and does not wait. If the network has not taken them all, Flush must come next.
+	Write(pieces [][]byte) (all bool, err error)
+	// Flush waits until the network has taken the rest. A session's Wire leaves none.
+	Flush() error
 	// Lossy reports whether packets were lost since the last call, on a link that has no long queue.
 	Lossy() bool
 	Close()
@@ -90,6 +93,7 @@ type Options struct {
 type Conn struct {
 	options Options
 	readMu  sync.Mutex
+	prompt  atomic.Int32 // calls of Promptly that have yet to flush
 
 	mu      sync.Mutex  // guards all below
 	current *attachment // nil while down
@@ -109,7 +113,8 @@ type Conn struct {
 	writeErr    error
 	unwanted    bool // the peer reads no more
 	flushing    bool
-	inUse       uint64 // while flushing, the queue is kept from this offset
+	flushTimer  *time.Timer // set from a write outside Promptly until flushDelay after it
+	inUse       uint64      // while flushing, the queue is kept from this offset
 	window      window
 }
 
@@ -119,6 +124,7 @@ type attachment struct {
 	heartbeat
 	started bool // our count has been sent
 	synced  bool // the peer's has arrived
+	blocked bool // in the Wire's Flush
 	sent    uint64
 	due     frameSet
 	control []byte   // reused by flush

@@ -18,6 +18,7 @@ type pipe struct {
 	mu      sync.Mutex
 	arrived sync.Cond
 	unread  [2][]byte
+	unsent  [2][]byte
 	woken   [2]bool
 	closed  [2]bool
 	left    int
@@ -64,8 +65,20 @@ func (e pipeEnd) Wait() error {
 	return io.ErrUnexpectedEOF
 }
 
-func (e pipeEnd) Write(pieces [][]byte) error {
-	e.change(func() { e.unread[1-e.side] = append(e.unread[1-e.side], bytes.Join(pieces, nil)...) })
+// Write leaves the last byte of every other long write to Flush.
+func (e pipeEnd) Write(pieces [][]byte) (all bool, _ error) {
+	e.change(func() {
+		data := bytes.Join(pieces, nil)
+		if len(data) > 100 && len(data)%2 == 0 {
+			data, e.unsent[e.side] = data[:len(data)-1], data[len(data)-1:]
+		}
+		e.unread[1-e.side], all = append(e.unread[1-e.side], data...), e.unsent[e.side] == nil
+	})
+	return all, nil
+}
+
+func (e pipeEnd) Flush() error {
+	e.change(func() { e.unread[1-e.side], e.unsent[e.side] = append(e.unread[1-e.side], e.unsent[e.side]...), nil })
 	return nil
 }
 
@@ -162,6 +175,35 @@ func TestBytesArriveOnceAndInOrderWhereverTheWireBreaks(t *testing.T) {
 	}
 }
 
+func TestSessionSendsAtOnceWhatIsPromptAndTheRestByItself(t *testing.T) {
+	conns := newPair(t, [2]Role{ServerSession, AgentSession}, &Budget{}, func() int { return math.MaxInt })
+	write := func() { _, _ = conns[0].Write([]byte("x")) }
+	conns[0].Promptly(write)
+	conns[0].mu.Lock()
+	if conns[0].flushTimer != nil {
+		t.Error("a prompt write relies on the timer")
+	}
+	conns[0].mu.Unlock()
+	for range 3 {
+		if _, err := conns[1].Read(make([]byte, 1)); err != nil {
+			t.Fatal(err)
+		}
+		write()
+	}
+}
+
+func TestLaneKeepsNoMoreThanItsLimit(t *testing.T) {
+	budget, block := &Budget{}, make([]byte, 100_000)
+	lane := newConn(Lane, budget, &owner{})
+	lane.window.size, lane.window.period = laneWindow, now()
+	for _, full := lane.Room(false); full == nil; _, full = lane.Room(false) {
+		_, _ = lane.Write(block)
+	}
+	if budget.Kept() > laneWindow {
+		t.Errorf("it keeps %d bytes", budget.Kept())
+	}
+}
+
 func TestWhatIsKeptIsBounded(t *testing.T) {
 	budget, block := &Budget{}, make([]byte, 32<<10)
 	session := newConn(ServerSession, budget, &owner{})
@@ -199,7 +241,8 @@ func play(role Role, frames []byte) (c *Conn, read []byte) {
 	c, ends := newConn(role, &Budget{}, &owner{}), newPipe(math.MaxInt)
 	c.options.Timeout = 0
 	_, _ = c.Write([]byte("hello"))
-	_ = ends[1].Write([][]byte{frames})
+	_, _ = ends[1].Write([][]byte{frames})
+	_ = ends[1].Flush()
 	ends[1].Close()
 	_ = c.Attach(ends[0])
 	read, _ = io.ReadAll(c)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"time"
 )
 
 const (
@@ -13,6 +14,8 @@ const (
 	maxFrame = 256 << 10
 	// sessionLimit is above a session's window, so only a peer that acknowledges nothing reaches it.
 	sessionLimit = 8 << 20
+	// flushDelay is how long what is written to a session outside Promptly may wait for a packet to share.
+	flushDelay = 20 * time.Millisecond
 	// Unwanted, given to Acknowledged, says that the peer reads no more.
 	Unwanted = math.MaxUint64
 )
@@ -20,7 +23,8 @@ const (
 var errUnwanted = errors.New("the far end closed it")
 
 // Write keeps a copy of p until the peer has it. On a lane it waits for room,
-// and may take only a part. On a session the caller asks Room first, for all that can wait.
+// and may take only a part. On a session the caller asks Room first, for all that
+// can wait, and uses Promptly for all that the peer waits for.
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -40,12 +44,38 @@ func (c *Conn) Write(p []byte) (int, error) {
 				c.mu.Lock()
 				continue
 			}
-			p = p[:min(len(p), c.window.chunk())]
+			p = p[:min(len(p), c.window.chunk(), laneWindow-int(c.queue.end-c.acked))]
 		}
-		c.queue.add(p)
-		c.flushLocked()
+		if c.queue.add(p); c.options.Role != Lane {
+			c.flushSoonLocked()
+		} else if c.beginFlushLocked() {
+			// The caller's processor has these bytes in its cache.
+			c.writeAllLocked()
+		}
 		return len(p), nil
 	}
+}
+
+// Promptly calls write, and then sends all that has been written to the session.
+func (c *Conn) Promptly(write func()) {
+	c.prompt.Add(1)
+	write()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.prompt.Add(-1)
+	c.flushLocked()
+}
+
+func (c *Conn) flushSoonLocked() {
+	if c.flushTimer != nil || c.prompt.Load() > 0 {
+		return
+	}
+	c.flushTimer = time.AfterFunc(flushDelay, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.flushTimer = nil
+		c.flushLocked()
+	})
 }
 
 // Room returns how much to write at once, or else a channel that says when to
@@ -68,7 +98,7 @@ func (c *Conn) fullLocked(reserve int) <-chan struct{} {
 	a := c.current
 	full := c.window.full(c.acked, c.queue.end, reserve, now()) || c.queue.overBudget()
 	// Reading far ahead of a Wire that is busy would only spoil the processor's caches.
-	if !full && (a == nil || !a.synced || c.queue.end < a.sent+maxFrame) {
+	if !full && (a == nil || !a.synced || !a.blocked && c.queue.end < a.sent+maxFrame) {
 		return nil
 	}
 	changed := c.changedLocked()
@@ -150,21 +180,29 @@ func (c *Conn) sendLocked(a *attachment, kind frameKind) {
 
 // flushLocked sees to it that all that is due gets written. On a session it releases mu meanwhile.
 func (c *Conn) flushLocked() {
-	if c.flushing || c.current == nil {
-		return
-	}
-	c.flushing, c.inUse = true, c.queue.start
-	if c.options.Role != Lane {
+	switch {
+	case !c.beginFlushLocked():
+	case c.options.Role != Lane:
 		c.writeAllLocked()
-		return
+	default:
+		go func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.writeAllLocked()
+		}()
 	}
-	go func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.writeAllLocked()
-	}()
 }
 
+// beginFlushLocked reports whether the caller is now the one who must call writeAllLocked.
+func (c *Conn) beginFlushLocked() bool {
+	if c.flushing || c.current == nil {
+		return false
+	}
+	c.flushing, c.inUse = true, c.queue.start
+	return true
+}
+
+// writeAllLocked releases mu meanwhile. It leaves any wait for the network to another goroutine.
 func (c *Conn) writeAllLocked() {
 	for a := c.current; a != nil; a = c.current {
 		c.inUse = a.sent
@@ -173,19 +211,37 @@ func (c *Conn) writeAllLocked() {
 			break
 		}
 		c.mu.Unlock()
-		err := a.wire.Write(pieces)
+		all, err := a.wire.Write(pieces)
 		clear(pieces)
 		c.mu.Lock()
-		if err != nil {
-			c.loseLocked(a, err)
-		} else if last && c.current == a {
-			a.timer.Stop()
-			a.wire.Close()
-			c.current = nil
+		if a.blocked = err == nil && !all; a.blocked {
+			go c.finishWrite(a, last)
+			return
 		}
+		c.wroteLocked(a, last, err)
 	}
 	c.flushing = false
 	c.trimLocked()
+}
+
+func (c *Conn) finishWrite(a *attachment, last bool) {
+	err := a.wire.Flush()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	a.blocked = false
+	c.wakeLocked()
+	c.wroteLocked(a, last, err)
+	c.writeAllLocked()
+}
+
+func (c *Conn) wroteLocked(a *attachment, last bool, err error) {
+	if err != nil {
+		c.loseLocked(a, err)
+	} else if last && c.current == a {
+		a.timer.Stop()
+		a.wire.Close()
+		c.current = nil
+	}
 }
 
 // nextFramesLocked returns one write's worth, and whether that ends with frameClose.

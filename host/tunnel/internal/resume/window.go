@@ -14,13 +14,13 @@ const (
 	sessionWindow = 4 << 20 // the most, as is the next
 	laneWindow    = 16 << 20
 	urgentReserve = 32 << 10
-	maxUnasked    = 1 << 20
+	maxUnasked    = 2 << 20
 
 	steadyGain = 1.5
 	// growingGain keeps ahead of TCP's slow start.
 	growingGain = 3
 	// lossyGain allows for bytes that have left the link, but wait for a lost packet or a lost acknowledgement.
-	lossyGain = 16
+	lossyGain = 32
 	slack     = 10 * time.Millisecond
 	// longQueue is a delay at which the window shrinks even if it was not full.
 	longQueue = 200 * time.Millisecond
@@ -36,6 +36,7 @@ const (
 type window struct {
 	path       *Path
 	size, most int
+	near       bool // the round trip is a small part of slack
 	waited     bool // a writer has had to wait since the last question
 
 	questions []question // not yet answered, oldest first
@@ -81,7 +82,8 @@ func (w *window) chunk() int {
 func (w *window) full(acked, written uint64, reserve int, at time.Duration) bool {
 	underWay := int(written - min(acked, written))
 	if epoch := w.path.epochOf(at); epoch != w.epoch {
-		if w.epoch, w.peak = epoch, 0; underWay >= w.size/2 {
+		// A lossy link is known to have no long queue, and would idle for a time-out at each lost probe.
+		if w.epoch, w.peak = epoch, 0; underWay >= w.size/2 && at >= w.lossyUntil {
 			w.probes, w.probed = 2, written
 		}
 		if at-w.period > epochLength {
@@ -105,7 +107,11 @@ func (w *window) frame(unsent int, at time.Duration) int {
 }
 
 func (w *window) askDue(sent uint64) bool {
-	return sent > w.asked && w.measuring || sent >= w.asked+uint64(min(w.size/4, maxUnasked))
+	step := w.size / 4
+	if w.near && step >= initialWindow {
+		step *= 2 // the answer comes long before the other half is used
+	}
+	return sent > w.asked && w.measuring || sent >= w.asked+uint64(min(step, maxUnasked))
 }
 
 // mustAsk reports whether a writer that waits would otherwise get no answer, or a late one.
@@ -140,7 +146,7 @@ func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration)
 func (w *window) learn(q question, wire lossReporter, at time.Duration) {
 	took := max(at-q.at, 1)
 	empty, rate := w.path.answered(at, took, q.probe), float64(q.underWay)/took.Seconds()
-	if took > empty+slack && wire.Lossy() {
+	if w.near = empty < slack/4; took > empty+slack && wire.Lossy() {
 		w.lossyUntil = at + lossPeriod
 	}
 	lossy, period := at < w.lossyUntil, max(ratePeriod, 4*empty)

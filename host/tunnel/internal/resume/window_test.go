@@ -107,3 +107,16 @@ func TestWindowSoonFollowsARoundTripThatHasGrown(t *testing.T) {
 		}
 	}
 }
+
+func TestBusySenderPausesToMeasureUnlessItsLinkIsLossy(t *testing.T) {
+	for _, lossy := range []bool{false, true} {
+		w := newWindow(Lane, &Path{})
+		if w.period = epochLength; lossy {
+			w.lossyUntil = epochLength + lossPeriod
+		}
+		w.full(0, initialWindow-1000, 0, epochLength)
+		if paused := w.full(0, initialWindow-500, 0, epochLength); paused == lossy {
+			t.Errorf("lossy: %t, paused: %t", lossy, paused)
+		}
+	}
+}
