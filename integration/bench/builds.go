@@ -16,11 +16,11 @@ const tolerance = 0.1
 // compareBuilds takes the clean link's figures for this build and another in turn. Its table is never published.
 func compareBuilds(t lab.T, o options, other *lab.Need) []table {
 	l := lab.New(t)
-	fields := [2]*field{newPosternField(t, l, "", lab.Postern), newPosternField(t, l, "other-", other)}
+	fields := [2]*field{newPosternField(t, l, o, "", lab.Postern), newPosternField(t, l, o, "other-", other)}
 	for _, f := range fields {
 		lab.Eventually(t, "the tunnel of "+f.edge.Name, f.routes[postern].Try)
 	}
-	time.Sleep(3 * o.span)
+	time.Sleep(settleTime)
 	result := table{rows: [][]string{{"Figure", "This build", "The other", "Ratio", "Target"}}}
 	for _, f := range slices.DeleteFunc(allFigures(), func(f *figure) bool { return !o.only.MatchString(f.key) }) {
 		var samples [2][]float64

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
@@ -33,7 +34,11 @@ type field struct {
 	server       *lab.Server
 	routes       [contenders]traffic.Route
 	agents       [contenders]*lab.Process
+	relay        traffic.Route // a bare TLS relay
 }
+
+// settleTime lets the API server finish starting.
+const settleTime = 5 * time.Second
 
 // startServer starts a server whose other children cannot disturb a measurement.
 func startServer(t lab.T, h *lab.Host, args ...string) *lab.Server {
@@ -42,23 +47,28 @@ func startServer(t lab.T, h *lab.Host, args ...string) *lab.Server {
 }
 
 // newPosternField has only Postern's tunnel, from that build.
-func newPosternField(t lab.T, l *lab.Lab, prefix string, build *lab.Need) *field {
+func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.Need) *field {
 	f := &field{center: l.Host(t, prefix+"center"), edge: l.Host(t, prefix+"edge")}
 	center, edge := f.center, f.edge
 	center.Build, edge.Build = build, build
 	f.server = startServer(t, center)
 	f.server.StandInNode(t, edge)
 	target := net.JoinHostPort(f.server.CreatePod(t, edge, "target").Status.PodIP, "7000")
-	edge.Start(t, targetProgram.Path(t), target)
+	edge.Start(t, "env", "TARGET="+target, "sh", "-c", cmp.Or(o.target, `exec "$0" "$TARGET"`), targetProgram.Path(t))
 
 	f.routes[postern] = traffic.Route{Socket: f.server.EgressSocket(), Target: target}
-	f.agents[postern] = edge.StartAgent(t, f.server, "--disable-kubelet", "--debug=false").Process
+	// With CAP_NET_ADMIN the agent could take larger socket buffers than the machine's settings allow the others.
+	f.agents[postern] = edge.Start(t, "setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin", build.Path(t), "agent",
+		"--data-dir="+edge.DataDir, "--server="+f.server.URL(), "--token="+f.server.AgentToken(t), "--disable-kubelet")
 	return f
 }
 
-func newField(t lab.T) *field {
-	f := newPosternField(t, lab.New(t), "", lab.Postern)
-	others := newPeers(t, f.center)
+func newField(t lab.T, o options) *field {
+	f := newPosternField(t, lab.New(t), o, "", lab.Postern)
+	others := newPeers(t, f.center, f.edge)
+	f.relay = traffic.Route{Socket: filepath.Join(f.center.Dir, "relay.sock"), Target: f.routes[postern].Target}
+	f.edge.Start(t, relayPeer.Path(t), "far", f.center.Dir, f.edge.Address(9100), f.relay.Target)
+	f.center.Start(t, relayPeer.Path(t), "near", f.center.Dir, f.edge.Address(9100), f.relay.Socket)
 	for who, port := range map[int]uint16{konnectivity: 8091, remotedialer: 9000} {
 		f.routes[who].Socket, f.agents[who] = others.start(t, who, f.edge, f.center, port)
 	}
@@ -67,6 +77,7 @@ func newField(t lab.T) *field {
 		f.routes[i].Target = f.routes[postern].Target
 		lab.Eventually(t, names[i]+"'s tunnel", f.routes[i].Try)
 	}
+	lab.Eventually(t, "the bare relay", f.relay.Try)
 	return f
 }
 
@@ -76,8 +87,8 @@ type peers struct {
 	cert, key string
 }
 
-func newPeers(t lab.T, center *lab.Host, balancers ...*lab.Host) peers {
-	cert, key := writeCertificate(t, center, balancers)
+func newPeers(t lab.T, center *lab.Host, alsoAt ...*lab.Host) peers {
+	cert, key := writeCertificate(t, center, alsoAt)
 	return peers{center, cert, key}
 }
 
@@ -95,16 +106,16 @@ func (p peers) start(t lab.T, who int, edge, entry *lab.Host, port uint16) (sock
 		"--agent-cert="+p.cert, "--agent-key="+p.key, "--ca-cert="+p.cert)
 }
 
-// writeCertificate makes one P-256 certificate that is the peers' authority, server and client.
-func writeCertificate(t lab.T, h *lab.Host, balancers []*lab.Host) (certFile, keyFile string) {
+// writeCertificate makes one P-256 certificate that is the peers' authority, server and client, and the webhook's.
+func writeCertificate(t lab.T, h *lab.Host, alsoAt []*lab.Host) (certFile, keyFile string) {
 	key, keyPEM, err := pki.NewKey()
 	must(t, err)
 	template := &x509.Certificate{
 		NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{h.IP.AsSlice()},
-		IsCA: true, BasicConstraintsValid: true,
+		DNSNames: []string{"hook.default.svc"}, IsCA: true, BasicConstraintsValid: true,
 	}
-	for _, balancer := range balancers {
-		template.IPAddresses = append(template.IPAddresses, balancer.IP.AsSlice())
+	for _, other := range alsoAt {
+		template.IPAddresses = append(template.IPAddresses, other.IP.AsSlice())
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	must(t, err)

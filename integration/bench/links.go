@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"slices"
 	"sync"
@@ -33,6 +34,7 @@ type badLink struct {
 	link     lab.Link
 	cubic    bool
 	balanced bool
+	repeats  int // further trials, where chance plays a part
 	run      func(lab.T, *site) []float64
 }
 
@@ -42,7 +44,7 @@ type linkRow struct {
 	least float64
 }
 
-var survivors = linkRow{title: "streams whole, of 2"}
+var survivors = linkRow{title: "streams whole, of 2", least: 2}
 
 func badLinks() []badLink {
 	usual := lab.Link{RoundTrip: linkRoundTrip, Uplink: 4 * mbit, Queue: 64_000}
@@ -56,10 +58,10 @@ func badLinks() []badLink {
 				})}
 			}}
 	}
-	loss := func(percent float64) badLink {
+	loss := func(percent float64, trials int) badLink {
 		lossy := usual
 		lossy.Loss = percent / 100
-		return badLink{title: fmt.Sprintf("%.0f%% loss", percent), link: usual,
+		return badLink{title: fmt.Sprintf("%.0f%% loss", percent), link: usual, repeats: trials - 1,
 			rows: []linkRow{survivors, {title: "download, % of the link"}},
 			run: func(t lab.T, s *site) []float64 {
 				var share float64
@@ -76,7 +78,7 @@ func badLinks() []badLink {
 		{title: "New NAT address", rows: []linkRow{survivors}, link: usual, run: func(t lab.T, s *site) []float64 {
 			return []float64{s.survivors(t, func(*traffic.Download) { s.TranslateTo(t, s.outside(1)) })}
 		}},
-		loss(2), loss(10),
+		loss(2, 4), loss(10, 6),
 		{title: "From 20 Mbit/s to 256 kbit/s, CUBIC", cubic: true, link: lab.Link{RoundTrip: linkRoundTrip, Uplink: 20 * mbit, Queue: 256_000},
 			rows: []linkRow{survivors, {title: "small calls done, of 99"}},
 			run: func(t lab.T, s *site) []float64 {
@@ -194,48 +196,65 @@ func quietStreams(t lab.T, s *site) []float64 {
 
 // compareBadLinks runs every trial for every contender at once, each on a host of its own: slow links need little processor time.
 func compareBadLinks(t lab.T, o options) []table {
-	if !o.only.MatchString("links") {
+	all := o.only.MatchString("links")
+	if !all && !o.only.MatchString("loss") {
 		return nil
 	}
-	trials, fleet := badLinks(), newFleet(t)
+	trials, fleet := slices.DeleteFunc(badLinks(), func(l badLink) bool { return !all && l.repeats == 0 }), newFleet(t)
 	defer fleet.powerOff()
-	sites := make([][contenders]*site, len(trials))
+	sites := make([][contenders][]*site, len(trials))
 	for i, trial := range trials {
-		for who := range contenders {
-			sites[i][who] = fleet.addSite(t, who, trial)
+		for n := range (1 + trial.repeats) * contenders {
+			sites[i][n%contenders] = append(sites[i][n%contenders], fleet.addSite(t, n%contenders, trial))
 		}
 	}
 	for _, s := range fleet.sites {
 		lab.Eventually(t, "the tunnel of "+s.Name, s.Try)
 	}
-	values := make([][contenders][]float64, len(trials))
-	var all sync.WaitGroup
+	values := make([][]float64, len(fleet.sites))
+	var running sync.WaitGroup
 	for i, trial := range trials {
-		for who := range contenders {
-			all.Go(func() { values[i][who] = trial.run(t, sites[i][who]) })
+		for _, s := range slices.Concat(sites[i][:]...) {
+			running.Go(func() { values[s.number] = trial.run(t, s) })
 		}
 	}
-	if all.Wait(); t.Failed() || t.Context().Err() != nil {
+	if running.Wait(); t.Failed() || t.Context().Err() != nil {
 		return nil
 	}
 
-	result := table{name: "links", complete: true, rows: [][]string{slices.Concat([]string{"Link: figure"}, names[:], []string{"Target"})}}
+	result := table{name: "links", complete: all, rows: [][]string{slices.Concat([]string{"Link: figure"}, names[:], []string{"Target"})}}
 	for i, trial := range trials {
 		for j, row := range trial.rows {
-			title, of := trial.title+": "+row.title, values[i]
-			goal, least := "the better peer's", max(of[konnectivity][j], of[remotedialer][j])
-			if row == survivors {
-				row.least = 2
+			title := trial.title + ": " + row.title
+			cells := []string{title}
+			var of [contenders]float64
+			for who := range contenders {
+				var samples []float64
+				for _, s := range sites[i][who] {
+					samples = append(samples, values[s.number][j])
+				}
+				value, text := row.sumUp(samples)
+				of[who], cells = value, append(cells, text)
 			}
+			goal, least := "the better peer's", max(of[konnectivity], of[remotedialer])
 			if row.least > 0 {
 				goal, least = fmt.Sprint("at least ", row.least), row.least
 			}
-			cells := []string{title}
-			for who := range contenders {
-				cells = append(cells, fmt.Sprintf("%.0f", of[who][j]))
-			}
-			result.rows = append(result.rows, append(cells, result.judge(title, goal, of[postern][j] >= least)))
+			result.rows = append(result.rows, append(cells, result.judge(title, goal, of[postern] >= least)))
 		}
 	}
 	return []table{result}
+}
+
+// sumUp takes the worst of the trials for a row with a fixed target, and else their mean, to a tenth.
+func (r linkRow) sumUp(samples []float64) (value float64, text string) {
+	worst := slices.Min(samples)
+	if r.least > 0 || len(samples) == 1 {
+		return worst, fmt.Sprintf("%.0f", worst)
+	}
+	for _, sample := range samples {
+		value += sample
+	}
+	value = math.Round(10*value/float64(len(samples))) / 10
+	return value, fmt.Sprintf("%.1f (%.0f–%.0f)", value, worst, slices.Max(samples))
 }

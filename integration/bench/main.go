@@ -1,7 +1,7 @@
 //go:build linux
 
 // Command bench measures the built postern beside Konnectivity and stock
-// remotedialer on clean and bad links, with thousands of agents, and its snapshots beside etcd's.
+// remotedialer on clean and bad links and through the API server, with thousands of agents, and its snapshots beside etcd's.
 // `make bench` runs it.
 package main
 
@@ -24,6 +24,7 @@ const peersModule = "integration/bench/peers"
 var (
 	targetProgram      = lab.GoProgram(".", "./integration/bench/target")
 	remotedialerPeer   = lab.GoProgram(peersModule, "./remotedialer")
+	relayPeer          = lab.GoProgram(peersModule, "./relay")
 	konnectivityServer = lab.GoProgram(peersModule, "sigs.k8s.io/apiserver-network-proxy/cmd/server")
 	konnectivityAgent  = lab.GoProgram(peersModule, "sigs.k8s.io/apiserver-network-proxy/cmd/agent")
 )
@@ -34,6 +35,8 @@ type options struct {
 	only   *regexp.Regexp
 	agents int
 	write  bool
+	// client and target are shell commands that replace the two ends of the connections, if set.
+	client, target string
 }
 
 func main() {
@@ -45,19 +48,27 @@ func main() {
 	flag.DurationVar(&o.span, "span", 2*time.Second, "how long one measurement of throughput takes")
 	flag.IntVar(&o.agents, "agents", 5000, "the full size of the scale benchmark")
 	flag.BoolVar(&o.write, "write", false, "rewrite the tables and the chart in docs")
-	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, loaded, far, idle, links, agents, snapshots",
+	flag.Func("only", "measure only what this regular expression matches, of: down, up, eight, rtt, connect, rate, loaded, far, idle, api, links (or its part, loss), agents, snapshots",
 		func(text string) (err error) {
 			o.only, err = regexp.Compile("^(" + text + ")$")
 			return err
 		})
+	flag.StringVar(&o.client, "client", "", "a shell command to run against each tunnel's $SOCKET and $TARGET, in place of all measurements")
+	flag.StringVar(&o.target, "target", "", "a shell command that listens at $TARGET, in place of the usual target")
 	against := flag.String("against", "", "the path of another postern: compare the clean link's figures with it, and do nothing else")
 	flag.Parse()
 
-	needs := []*lab.Need{targetProgram, remotedialerPeer, konnectivityServer, konnectivityAgent}
+	needs := []*lab.Need{targetProgram, remotedialerPeer, relayPeer, konnectivityServer, konnectivityAgent}
+	if o.only.MatchString("api") {
+		needs = append(needs, lab.NodeTools)
+	}
 	if o.only.String() == "^(snapshots)$" {
 		needs = nil // they take minutes to build
 	}
-	parts := []func(lab.T, options) []table{compareTunnels, compareBadLinks, connectAgents, compareSnapshots}
+	parts := []func(lab.T, options) []table{compareTunnels, compareRequests, compareBadLinks, connectAgents, compareSnapshots}
+	if o.client != "" {
+		parts = append(parts[:0], runClient)
+	}
 	if *against != "" {
 		other := lab.NewNeed("the other postern", func(string) (string, error) { return filepath.Abs(*against) })
 		needs = []*lab.Need{targetProgram, other}

@@ -70,6 +70,28 @@ func connectToFirstByte(route traffic.Route, span time.Duration) (float64, error
 	return timed(span/2, 0, 0.5, route.Try)
 }
 
+// connectRate is how many connections a second 16 clients get a first byte on.
+func connectRate(route traffic.Route, span time.Duration) (float64, error) {
+	var done atomic.Int64
+	var all errgroup.Group
+	began := time.Now()
+	for range 16 {
+		all.Go(func() (err error) {
+			for ; err == nil && time.Since(began) < span/2; done.Add(1) {
+				err = route.Try()
+			}
+			return err
+		})
+	}
+	err := all.Wait()
+	return float64(done.Load()) / time.Since(began).Seconds(), err
+}
+
+// farDownload has a fixed length, since the share that TCP's slow start takes depends on it.
+func farDownload(route traffic.Route, _ time.Duration) (float64, error) {
+	return throughput(traffic.Source, 1)(route, 4*time.Second)
+}
+
 func pings(route traffic.Route, span, pause time.Duration, q float64) (float64, error) {
 	c, err := route.Open(traffic.Echo)
 	if err != nil {

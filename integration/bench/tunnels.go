@@ -17,30 +17,34 @@ type figure struct {
 	measure          measure
 	delay            time.Duration // added to the round trip between the hosts
 	// Postern's value over the better peer's must be at least, or for a time at most, target.
-	target            float64
-	belowKonnectivity bool
+	target float64
+	// bulk figures are also taken of the bare relay, and must reach shareOfRelay.
+	bulk bool
 
 	medians [contenders]float64
+	relay   float64
 }
 
-const perSecond = "MB/s"
+const (
+	megabytes, perSecond, microseconds = "MB/s", "a second", "µs"
+
+	shareOfRelay = 0.9
+)
 
 func allFigures() []*figure {
 	return []*figure{
-		{key: "down", title: "One stream down", unit: perSecond, measure: throughput(traffic.Source, 1), target: 3},
-		{key: "up", title: "One stream up", unit: perSecond, measure: throughput(traffic.Sink, 1), target: 3},
-		{key: "eight", title: "Eight streams down", unit: perSecond, measure: throughput(traffic.Source, 8), target: 3},
-		{key: "rtt", title: "Round trip", unit: "µs", measure: roundTrip, target: 1.25, belowKonnectivity: true},
-		{key: "connect", title: "Connect to first byte", unit: "µs", measure: connectToFirstByte, target: 1.5, belowKonnectivity: true},
-		{key: "loaded", title: "Round trip p99 beside 4 × 20 MB/s", unit: "µs", measure: loadedRoundTrip, target: 0.5},
-		{key: "far", title: "One stream down at 50 ms", unit: perSecond, target: 1, delay: 50 * time.Millisecond,
-			measure: func(route traffic.Route, span time.Duration) (float64, error) {
-				return throughput(traffic.Source, 1)(route, 2*span)
-			}},
+		{key: "down", title: "One stream down", unit: megabytes, measure: throughput(traffic.Source, 1), target: 4.5, bulk: true},
+		{key: "up", title: "One stream up", unit: megabytes, measure: throughput(traffic.Sink, 1), target: 4.5, bulk: true},
+		{key: "eight", title: "Eight streams down", unit: megabytes, measure: throughput(traffic.Source, 8), target: 4.5, bulk: true},
+		{key: "rtt", title: "Round trip", unit: microseconds, measure: roundTrip, target: 1},
+		{key: "connect", title: "Connect to first byte", unit: microseconds, measure: connectToFirstByte, target: 1.15},
+		{key: "rate", title: "Connects", unit: perSecond, measure: connectRate, target: 1},
+		{key: "loaded", title: "Round trip p99 beside 4 × 20 MB/s", unit: microseconds, measure: loadedRoundTrip, target: 0.2},
+		{key: "far", title: "One stream down at 50 ms", unit: megabytes, measure: farDownload, target: 2, delay: 50 * time.Millisecond},
 	}
 }
 
-func (f *figure) moreIsBetter() bool { return f.unit == perSecond }
+func (f *figure) moreIsBetter() bool { return f.unit != microseconds }
 
 func (f *figure) ratio() float64 {
 	if f.moreIsBetter() {
@@ -50,14 +54,13 @@ func (f *figure) ratio() float64 {
 }
 
 func (f *figure) goal() (text string, met bool) {
-	if f.moreIsBetter() {
+	switch {
+	case f.bulk:
+		return fmt.Sprintf("≥ %g, and %g of the relay", f.target, shareOfRelay), f.ratio() >= f.target && f.medians[postern] >= shareOfRelay*f.relay
+	case f.moreIsBetter():
 		return fmt.Sprintf("≥ %g", f.target), f.ratio() >= f.target
 	}
-	text, met = fmt.Sprintf("≤ %g", f.target), f.ratio() <= f.target
-	if f.belowKonnectivity {
-		return text + ", below Konnectivity", met && f.medians[postern] < f.medians[konnectivity]
-	}
-	return text, met
+	return fmt.Sprintf("≤ %g", f.target), f.ratio() <= f.target
 }
 
 // take measures the tunnels in turn, and starts each round with another, so that a change in the machine's speed hits all alike.
@@ -65,22 +68,30 @@ func (f *figure) take(t lab.T, field *field, o options) {
 	if f.delay > 0 {
 		field.edge.Delay(t, f.delay)
 	}
-	var samples [contenders][]float64
+	routes, titles := slices.Clone(field.routes[:]), slices.Clone(names[:])
+	if f.bulk {
+		routes, titles = append(routes, field.relay), append(titles, "Bare relay")
+	}
+	samples := make([][]float64, len(routes))
 	for run := range o.runs {
-		for turn := range contenders {
-			who := (run + turn) % contenders
-			sample, err := f.measure(field.routes[who], o.span)
+		for turn := range routes {
+			who := (run + turn) % len(routes)
+			sample, err := f.measure(routes[who], o.span)
 			if err != nil {
-				t.Fatalf("%s, %s: %v", names[who], f.title, err)
+				t.Fatalf("%s, %s: %v", titles[who], f.title, err)
 			}
 			samples[who] = append(samples[who], sample)
 			// A new connection gets through once the tunnel has worked off its backlog.
-			lab.Eventually(t, names[who]+" to settle", field.routes[who].Try)
+			lab.Eventually(t, titles[who]+" to settle", routes[who].Try)
 		}
 	}
-	for who := range contenders {
-		f.medians[who] = quantile(samples[who], 0.5)
-		t.Logf("%-34s %-13s %.0f %s", f.title, names[who], samples[who], f.unit)
+	for who, all := range samples {
+		t.Logf("%-34s %-13s %.0f %s", f.title, titles[who], all, f.unit)
+		if median := quantile(all, 0.5); who < contenders {
+			f.medians[who] = median
+		} else {
+			f.relay = median
+		}
 	}
 }
 
@@ -90,11 +101,10 @@ func compareTunnels(t lab.T, o options) (tables []table) {
 	if len(figures) == 0 && !idle {
 		return nil
 	}
-	field := newField(t)
+	field := newField(t, o)
 	defer field.center.PowerOff()
 	defer field.edge.PowerOff()
-	// This also lets the API server finish starting.
-	time.Sleep(3 * o.span)
+	time.Sleep(settleTime)
 	if idle {
 		tables = append(tables, idleAgents(t, field))
 	}
@@ -104,13 +114,16 @@ func compareTunnels(t lab.T, o options) (tables []table) {
 
 	result := table{
 		name: "tunnel", complete: len(figures) == len(allFigures()),
-		rows: [][]string{slices.Concat([]string{"Figure"}, names[:], []string{"Postern ÷ better peer", "Target"})},
+		rows: [][]string{slices.Concat([]string{"Figure"}, names[:], []string{"Bare TLS relay", "Postern ÷ better peer", "Target"})},
 	}
 	for _, f := range figures {
 		f.take(t, field, o)
 		row := []string{f.title + ", " + f.unit}
 		for _, median := range f.medians {
 			row = append(row, fmt.Sprintf("%.0f", median))
+		}
+		if row = append(row, ""); f.bulk {
+			row[len(row)-1] = fmt.Sprintf("%.0f", f.relay)
 		}
 		goal, met := f.goal()
 		result.rows = append(result.rows, append(row, fmt.Sprintf("%.2f", f.ratio()), result.judge(f.title, goal, met)))

@@ -9,17 +9,17 @@ package main
 import (
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"io"
 	"log"
 	"net"
 	"net/http"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/gorilla/websocket"
 	"github.com/rancher/remotedialer"
+
+	"github.com/postern-project/postern/integration/bench/peers/internal/mutual"
 )
 
 const agentName = "agent"
@@ -27,25 +27,15 @@ const agentName = "agent"
 func main() {
 	switch args := os.Args[1:]; {
 	case len(args) == 4 && args[0] == "server":
-		log.Fatal(serve(loadTLS(args[1]), args[2], args[3]))
+		log.Fatal(serve(mutual.TLS(args[1]), args[2], args[3]))
 	case len(args) == 3 && args[0] == "agent":
-		dialer := &websocket.Dialer{TLSClientConfig: loadTLS(args[1])}
+		dialer := &websocket.Dialer{TLSClientConfig: mutual.TLS(args[1])}
 		allow := func(string, string) bool { return true }
 		for ; ; time.Sleep(200 * time.Millisecond) {
 			log.Print(remotedialer.ConnectToProxy(context.Background(), "wss://"+args[2], nil, allow, dialer, nil))
 		}
 	}
 	log.Fatal("usage: remotedialer server CERTDIR ADDRESS SOCKET | agent CERTDIR ADDRESS")
-}
-
-func loadTLS(dir string) *tls.Config {
-	pair, err := tls.LoadX509KeyPair(filepath.Join(dir, "tls.crt"), filepath.Join(dir, "tls.key"))
-	if err != nil {
-		log.Fatal(err)
-	}
-	ca := x509.NewCertPool()
-	ca.AddCert(pair.Leaf)
-	return &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: ca, ClientCAs: ca, ClientAuth: tls.RequireAndVerifyClientCert}
 }
 
 func serve(config *tls.Config, address, socket string) error {
