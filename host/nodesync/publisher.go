@@ -18,8 +18,11 @@ import (
 	"github.com/postern-project/postern/host/routes"
 )
 
-// publishEvery bounds how often a cluster that is joining en masse wakes every agent.
-const publishEvery = 250 * time.Millisecond
+// Each change wakes every agent. These bound how often a cluster that is joining en masse does that.
+const (
+	publishEvery     = 250 * time.Millisecond
+	answersPerSecond = 1000
+)
 
 // Publisher fills the table of peers. It runs on every server and writes
 // nothing, so pod routes wait neither for an election nor for a webhook.
@@ -72,7 +75,7 @@ func (p Publisher) Register(r *controllers.Registry) error {
 				}
 			}
 			reported = refused
-			background.Pause(ctx, publishEvery)
+			background.Pause(ctx, max(publishEvery, time.Duration(len(admitted))*time.Second/answersPerSecond))
 			select {
 			case <-ctx.Done():
 				return

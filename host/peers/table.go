@@ -29,6 +29,9 @@ type Table struct {
 	version string
 	history []change
 	changed chan struct{}
+	// answers holds the updates to this version that have been asked for, by the
+	// version that they start from, since thousands of agents ask for the same.
+	answers map[string][]byte
 }
 
 // A change names the peers that differed when the table left a version.
@@ -62,7 +65,7 @@ func (t *Table) Replace(all []Peer) {
 	if t.version != "" {
 		t.history = append(t.history[max(0, len(t.history)-historySize+1):], change{t.version, differing(t.peers, next)})
 	}
-	t.peers, t.version = next, version
+	t.peers, t.version, t.answers = next, version, map[string][]byte{}
 	close(t.changed)
 	t.changed = make(chan struct{})
 }
@@ -103,10 +106,10 @@ func (t *Table) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	since := r.URL.Query().Get("since")
 	expired := time.After(longPoll)
 	for {
-		u, changed := t.since(since)
-		if u != nil {
+		answer, changed := t.answer(since)
+		if answer != nil {
 			w.Header().Set("Content-Type", "application/json")
-			_ = json.NewEncoder(w).Encode(u) // the agent asks again
+			_, _ = w.Write(answer) // the agent asks again
 			return
 		}
 		select {
@@ -121,13 +124,23 @@ func (t *Table) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// since returns what has changed since a version, or else a channel that is closed at the next change.
-func (t *Table) since(version string) (*update, <-chan struct{}) {
+// answer returns the encoded update from a version, or else a channel that is closed at the next change.
+func (t *Table) answer(version string) ([]byte, <-chan struct{}) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.version == "" || t.version == version {
 		return nil, t.changed
 	}
+	if !slices.ContainsFunc(t.history, func(c change) bool { return c.from == version }) {
+		version = "" // whatever it is, it gets the whole list
+	}
+	if t.answers[version] == nil {
+		t.answers[version], _ = json.Marshal(t.since(version)) // the type cannot fail
+	}
+	return t.answers[version], nil
+}
+
+func (t *Table) since(version string) *update {
 	u := &update{Version: t.version, Backend: t.Backend}
 	names := map[string]bool{}
 	for _, change := range slices.Backward(t.history) {
@@ -140,7 +153,7 @@ func (t *Table) since(version string) (*update, <-chan struct{}) {
 	}
 	if !u.Partial {
 		u.Peers = slices.Collect(maps.Values(t.peers))
-		return u, nil
+		return u
 	}
 	for name := range names {
 		if p, ok := t.peers[name]; ok {
@@ -149,5 +162,5 @@ func (t *Table) since(version string) (*update, <-chan struct{}) {
 			u.Gone = append(u.Gone, name)
 		}
 	}
-	return u, nil
+	return u
 }
