@@ -5,18 +5,20 @@ FROM --platform=$BUILDPLATFORM golang:1.27.3 AS build
 WORKDIR /src
 COPY go.mod go.sum ./
 RUN go mod download
-COPY cmd/postern cmd/postern
+COPY cmd cmd
 COPY host host
 COPY modules modules
 COPY sdk sdk
 ARG TARGETARCH
 ARG VERSION=dev
-RUN CGO_ENABLED=0 GOARCH=$TARGETARCH go build -trimpath -buildvcs=false \
-    -ldflags "-s -w -X github.com/postern-project/postern/host/version.Version=$VERSION" -o /out/postern ./cmd/postern \
+ENV CGO_ENABLED=0 GOFLAGS="-trimpath -buildvcs=false"
+RUN export GOARCH=$TARGETARCH && ldflags="-s -w -X github.com/postern-project/postern/host/version.Version=$VERSION" \
+    && go build -ldflags "$ldflags" -o /out/ ./cmd/postern \
+    && go build -ldflags "$ldflags" -o /out/ -tags=tunnelonly ./cmd/postern-agent \
     && mkdir /data
 
 FROM scratch
-COPY --from=build /out/postern /postern
+COPY --from=build /out/postern /out/postern-agent /
 COPY --from=build --chown=65532:65532 /data /var/lib/postern
 ENV POSTERN_DATA_DIR=/var/lib/postern
 USER 65532:65532

@@ -35,8 +35,8 @@ spec:
         - name: agent
           # Built from configs/Dockerfile; name your registry's copy.
           image: postern:dev
+          command: [/postern-agent]
           args:
-            - agent
             - --kubeconfig=in-cluster
             - --service-account-token-file=/var/run/secrets/postern/token
             - --server-ca-file=/var/run/secrets/postern/ca.crt
@@ -60,7 +60,7 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
           resources:
-            requests: {cpu: 10m, memory: 48Mi}
+            requests: {cpu: 10m, memory: 32Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

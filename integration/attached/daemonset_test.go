@@ -68,7 +68,7 @@ func TestShippedManifestsRunInRealPods(t *testing.T) {
 	l := lab.New(t)
 	control, edge := l.NodeHost(t, "control"), l.NodeHost(t, "edge")
 	for _, h := range []*lab.Host{control, edge} {
-		h.AddImage(t, "docker.io/library/postern:dev", lab.Postern.Path(t))
+		lab.Image{Name: "docker.io/library/postern:dev", Program: lab.Postern.Path(t), Files: map[string]string{"/postern-agent": lab.PosternAgent.Path(t)}}.AddTo(t, h)
 	}
 	edge.CutOff(t, control)
 	must(t, os.MkdirAll(control.Path("/etc/kubernetes/manifests"), 0o755))

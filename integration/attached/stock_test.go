@@ -35,7 +35,7 @@ var (
 	testClient = lab.GoProgram("integration/bench/peers", "sigs.k8s.io/apiserver-network-proxy/cmd/test-client")
 )
 
-func TestMain(m *testing.M) { lab.Main(m, etcd, testClient, lab.NodeTools) }
+func TestMain(m *testing.M) { lab.Main(m, etcd, testClient, lab.PosternAgent, lab.NodeTools) }
 
 func must(t *testing.T, err error) {
 	t.Helper()

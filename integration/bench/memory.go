@@ -22,8 +22,6 @@ func statusKiB(t lab.T, p *lab.Process, field string) (kib float64) {
 	return kib
 }
 
-var smallAgent = lab.GoProgram(".", "./cmd/postern-agent")
-
 // idleAgents compares agents that have connected and carried one connection.
 func idleAgents(t lab.T, f *field) table {
 	whole := f.agents[postern]
@@ -37,7 +35,7 @@ func idleAgents(t lab.T, f *field) table {
 	columns := [][]float64{measure(whole), measure(f.agents[konnectivity]), measure(f.agents[remotedialer])}
 	// The small program takes the place of the other for a while, with the same arguments.
 	whole.Stop(t)
-	small := f.edge.Start(t, slices.Concat([]string{smallAgent.Path(t)}, whole.Args[slices.Index(whole.Args, "agent")+1:])...)
+	small := f.edge.Start(t, slices.Concat([]string{lab.PosternAgent.Path(t)}, whole.Args[slices.Index(whole.Args, "agent")+1:])...)
 	lab.Eventually(t, "postern-agent's tunnel", f.routes[postern].Try)
 	time.Sleep(5 * time.Second)
 	columns = slices.Insert(columns, 0, measure(small))

@@ -25,7 +25,7 @@ import (
 	"github.com/postern-project/postern/host/datadir"
 	"github.com/postern-project/postern/host/join"
 	"github.com/postern-project/postern/host/nodeinfo"
-	"github.com/postern-project/postern/host/peers"
+	peerlist "github.com/postern-project/postern/host/peers"
 	"github.com/postern-project/postern/host/token"
 )
 
@@ -141,7 +141,7 @@ func (s *agentSwarm) followPeers(ctx context.Context, node *agent.Node) {
 }
 
 func pollPeers(ctx context.Context, node *agent.Node, have string) (version string, err error) {
-	response, err := node.Get(ctx, peers.Path+"?since="+have)
+	response, err := node.Get(ctx, peerlist.Path+"?since="+have)
 	if err != nil {
 		return "", err
 	}

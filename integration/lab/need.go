@@ -33,6 +33,11 @@ var Postern = NewNeed("postern", func(scratch string) (string, error) {
 	return buildGo(scratch, ".", "./cmd/postern")
 })
 
+// PosternAgent is the small program that only holds tunnels.
+var PosternAgent = NewNeed("postern-agent", func(scratch string) (string, error) {
+	return buildGo(scratch, ".", "./cmd/postern-agent", "tunnelonly")
+})
+
 // NewNeed declares a need. prepare runs outside the sandbox, and is given a
 // directory that lasts as long as the sandbox. [Need.Path] returns its result.
 func NewNeed(name string, prepare func(scratch string) (string, error)) *Need {
@@ -167,12 +172,12 @@ func locked(path string, work func() error) error {
 
 // buildGo links in the cache, where go leaves an up-to-date program alone, and
 // returns a copy that a later build cannot change under a running test.
-func buildGo(scratch, moduleDir, pkg string) (string, error) {
+func buildGo(scratch, moduleDir, pkg string, tags ...string) (string, error) {
 	moduleDir = filepath.Join(Checkout(), moduleDir)
 	name := filepath.Join(digest(moduleDir+" "+pkg), filepath.Base(filepath.Join(moduleDir, pkg)))
 	built, kept := filepath.Join(cacheDir(), "programs", name), filepath.Join(scratch, name)
 	return kept, locked(built, func() error {
-		build := exec.Command("go", "build", "-ldflags=-s -w", "-o", built, pkg)
+		build := exec.Command("go", "build", "-ldflags=-s -w", "-tags="+strings.Join(tags, ","), "-o", built, pkg)
 		build.Dir, build.Env = moduleDir, append(os.Environ(), "CGO_ENABLED=0")
 		if err := runTool(build); err != nil {
 			return err

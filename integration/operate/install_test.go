@@ -57,30 +57,34 @@ func TestInstalledTreeRunsTheMainJobWithoutItsCheckout(t *testing.T) {
 		if want := "\nExecStart=\"" + installed + "/bin/postern\" agent\n"; !strings.Contains(string(unit), want) {
 			t.Errorf("the unit lacks %q:\n%s", want, unit)
 		}
-		runMainJob(t, installed)
+		runMainJob(t, installed, "postern", "agent")
 	})
 	t.Run("archive", func(t *testing.T) {
 		t.Parallel()
 		if got := run(t, unpacked, "bin/postern", "version"); got != "v0.0.1\n" {
 			t.Errorf("the version is %q", got)
 		}
-		runMainJob(t, unpacked)
+		if got := run(t, unpacked, "bin/postern-agent", "--version"); !strings.HasSuffix(got, " v0.0.1\n") {
+			t.Errorf("postern-agent's version is %q", got)
+		}
+		runMainJob(t, unpacked, "postern-agent")
 	})
 }
 
 // runMainJob follows docs/operations.md: the example configs, the default
 // paths, and no program but those under prefix.
-func runMainJob(t *testing.T, prefix string) {
+func runMainJob(t *testing.T, prefix string, agentCommand ...string) {
 	l := lab.New(t)
 	hq, edge := l.Host(t, "hq"), l.Host(t, "edge")
 	edge.CutOff(t)
-	startService(t, hq, prefix, "server")
+	startService(t, hq, prefix, "server", "postern", "server")
 	token, err := os.ReadFile(hq.Path("/var/lib/postern/server/agent-token"))
 	must(t, err)
 	edge.WriteFile(t, "/etc/postern/token", string(token))
 	edge.WriteFile(t, "/etc/hosts", hq.IP.String()+" postern.example.com\n")
+	edge.Run(t, filepath.Join(prefix, "bin/postern-agent"), "--server=https://postern.example.com:6443", "--token-file=/etc/postern/token").Fails(t, "set disable-kubelet or kubeconfig")
 	edge.WriteFile(t, "/etc/postern/config.yaml.d/lab.yaml", "disable-kubelet: true\n")
-	agent := startService(t, edge, prefix, "agent")
+	agent := startService(t, edge, prefix, "agent", agentCommand...)
 
 	const kubeconfig = "/etc/postern/postern.yaml"
 	cluster := hq.Cluster(hq.Path(kubeconfig))
@@ -90,7 +94,10 @@ func runMainJob(t *testing.T, prefix string) {
 		return hq.Run(t, filepath.Join(prefix, "libexec/postern/kubectl"), "--kubeconfig", kubeconfig,
 			"get", "--raw", "/api/v1/namespaces/default/pods/web:8080/proxy/").Err()
 	})
+	hq.Run(t, filepath.Join(prefix, "libexec/postern/kubectl"), "--kubeconfig", kubeconfig,
+		"get", "--raw", "/api/v1/nodes/edge:2222/proxy/").Fails(t, "agent edge refused")
 	postern := filepath.Join(prefix, "bin/postern")
+	edge.Run(t, postern, "certificate", "rotate").OK(t)
 	edge.Run(t, postern, "status").OK(t)
 	if status := hq.Run(t, postern, "status").OK(t); !regexp.MustCompile(`edge +ok`).MatchString(status) {
 		t.Errorf("the status lacks the agent:\n%s", status)
@@ -101,7 +108,7 @@ func runMainJob(t *testing.T, prefix string) {
 }
 
 // startService does what systemd does for Type=notify: it returns at READY=1.
-func startService(t *testing.T, h *lab.Host, prefix, role string) *lab.Process {
+func startService(t *testing.T, h *lab.Host, prefix, role string, command ...string) *lab.Process {
 	t.Helper()
 	example, err := os.ReadFile(filepath.Join(prefix, "share/doc/postern/configs", role+".yaml"))
 	must(t, err)
@@ -111,7 +118,7 @@ func startService(t *testing.T, h *lab.Host, prefix, role string) *lab.Process {
 	must(t, err)
 	t.Cleanup(func() { _ = systemd.Close() })
 	h.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "NOTIFY_SOCKET=" + socket}
-	service := h.Start(t, filepath.Join(prefix, "bin/postern"), role)
+	service := h.Start(t, append([]string{filepath.Join(prefix, "bin", command[0])}, command[1:]...)...)
 	service.WaitLog(t, "Postern "+role+" is ready")
 	must(t, systemd.SetReadDeadline(time.Now().Add(lab.WaitLimit)))
 	for message := make([]byte, 4096); ; {
