@@ -28,7 +28,7 @@ type rotation struct {
 	before func(*testing.T, *cluster) (after func())
 }
 
-var rotations = []rotation{serverToken, agentToken, disableEncryption, enableEncryption, rotateKeys}
+var rotations = []rotation{serverToken, agentToken, disableEncryption, enableEncryption, rotateKeys, rotateCA}
 
 // A victim is the server to kill, by its distance from the one that runs the command.
 type victim struct {
