@@ -26,13 +26,16 @@ LINT := $(LAB_CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 .DELETE_ON_ERROR:
 .PHONY: build kube kube-conda kube-go run test test-unit test-integration test-race lint check-darwin install dist clean help
 
-BUILD = go build -ldflags '$(LDFLAGS)' -o bin/postern ./cmd/postern
+define BUILD
+go build -ldflags '$(LDFLAGS)' -o bin/ -tags=tunnelonly ./cmd/postern-agent
+go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/postern
+endef
 
-build: ## Build bin/postern
+build: ## Build bin/postern and bin/postern-agent
 	$(BUILD)
 
 # Lets `sudo make install` follow `make` although root has no go on its PATH.
-bin/postern: go.mod $(shell find cmd/postern host modules sdk -type f)
+bin/postern: go.mod $(shell find cmd/internal cmd/postern cmd/postern-agent host modules sdk -type f)
 	$(BUILD)
 
 kube: kube-$(KUBE_FROM) ## Put the Kubernetes programs in bin: from conda-forge if micromamba is on PATH, else or with KUBE_FROM=go from source
