@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/postern-project/postern/host/internal/retry"
+	"github.com/postern-project/postern/host/internal/stack"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/socket"
 	"github.com/postern-project/postern/sdk"
@@ -77,7 +78,7 @@ func (p *Proxy) Close() {
 }
 
 func (p *Proxy) handle(client net.Conn, caller sdk.Caller) {
-	growStack()
+	stack.Grow()
 	defer client.Close()
 	defer context.AfterFunc(p.ctx, func() { _ = client.Close() })()
 	_ = client.SetDeadline(time.Now().Add(headWait))

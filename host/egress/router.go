@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/postern-project/postern/host/internal/stack"
 	"github.com/postern-project/postern/host/policy"
 	"github.com/postern-project/postern/host/routes"
 	"github.com/postern-project/postern/sdk"
@@ -169,7 +170,7 @@ func (r *Router) connect(ctx context.Context, q query, trace *trace, dry bool) o
 	defer cancel()
 	done := make(chan outcome)
 	go func() {
-		growStack()
+		stack.Grow()
 		done <- (&attempt{Router: r, query: q, trace: trace, dry: dry}).run(ctx)
 	}()
 	select {

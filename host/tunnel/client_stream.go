@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/postern-project/postern/host/internal/stack"
 	"github.com/postern-project/postern/host/plaintext"
 	"github.com/postern-project/postern/host/socket"
 )
@@ -28,7 +29,7 @@ func (as *agentSession) accept(_ context.Context, network, address string) (net.
 	return &carrierAdapter{
 		start: s.carry,
 		read: func(io.Reader) {
-			growStack()
+			stack.Grow()
 			s.pump()
 			cancel()
 		},
@@ -50,7 +51,7 @@ func (as *agentSession) readSettings(carrier io.Reader) {
 }
 
 func (as *agentSession) serveStream(ctx context.Context, s *Stream, network, address string) {
-	growStack()
+	stack.Grow()
 	conn, code, detail := as.dial(ctx, s, network, address)
 	s.sendControl(frameResult, append([]byte{byte(code)}, plaintext.Line(detail, maxDetail)...))
 	if code != resultOK {

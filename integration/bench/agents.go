@@ -135,7 +135,9 @@ func measureCrowd(t lab.T, o options, agents int) crowd {
 func podCIDR(i int) string { return fmt.Sprintf("10.%d.%d.0/24", 128+i>>8, i&0xff) }
 
 func connectedSince(node *corev1.Node) (time.Time, bool) {
-	i := slices.IndexFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == "TunnelConnected" && c.Status == corev1.ConditionTrue })
+	i := slices.IndexFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == "TunnelConnected" && c.Status == corev1.ConditionTrue
+	})
 	if i < 0 {
 		return time.Time{}, false
 	}
