@@ -70,6 +70,10 @@ func (n *Node) reload(ctx context.Context, restart bool, local *failover.Balance
 	if n.request.Node.TunnelOnly {
 		return
 	}
+	// From the cache, the restarted kubelet would get its pods' old tokens again.
+	if restart && n.offline != nil {
+		n.offline.AwaitOnline(ctx)
+	}
 	done := make(chan struct{})
 	select {
 	case n.reloads <- Reload{Restart: restart, Done: done}:

@@ -222,7 +222,7 @@ cni.bin_dir = "/usr/lib/cni"
 		c.Restart(t)
 		c.WaitKubectl(t, "10.43.0.10", "-n", "kube-system", "get", "service", "kube-dns")
 		c.WaitKubectl(t, "lab.test/mirror/coredns:1", "-n", "kube-system", "get", "deployment", "coredns", "-o=wide")
-		c.Restart(t, "--disable=coredns")
+		c.Restart(t, "--disable=coredns,metrics-server")
 		c.WaitKubectl(t, `"items": []`, "-n", "kube-system", "get", "deployments,services", "-o=json")
 	})
 	t.Run("pods run once the operator's CNI is there", func(t *testing.T) {

@@ -98,6 +98,16 @@ func (l *link) beginCheck() (done func()) {
 	return func() { close(checked) }
 }
 
+// AwaitOnline implements offlineapi.Cache.
+func (p *Proxy) AwaitOnline(ctx context.Context) {
+	for now := p.link.current(); ctx.Err() == nil && (now.phase == starting || now.phase == offline); now = p.link.current() {
+		select {
+		case <-now.ctx.Done():
+		case <-ctx.Done():
+		}
+	}
+}
+
 // followLink moves through the phases until ctx ends.
 func (p *Proxy) followLink(ctx context.Context) {
 	var catching sync.WaitGroup

@@ -46,5 +46,7 @@ type Cache interface {
 	// Start serves until Stop, and returns each program's way to the Cache.
 	Start(Settings) (map[Client]kubeapi.Access, error)
 	Stop()
+	// AwaitOnline returns once requests go to a server, or ctx ends.
+	AwaitOnline(ctx context.Context)
 	Report(context.Context) []health.Item
 }
