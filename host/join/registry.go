@@ -1,3 +1,5 @@
+//go:build !tunnelonly
+
 package join
 
 import (
