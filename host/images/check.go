@@ -89,7 +89,8 @@ func load(cfg *config.Config) (plan pull.Plan, warnings []string, _ error) {
 	}
 	const noMirrors = `%s has no effect on this node until %s lists a registry, or "*", under mirrors`
 	warn(plan.NoDefault && !plan.File.HasMirrors(), noMirrors, "disable-default-registry-endpoint", path)
-	warn(cfg.EmbeddedRegistry && !plan.File.HasMirrors(), noMirrors, "embedded-registry", path)
+	// The key is for all nodes, so a server needs no file of its own. postern status says on each node whether it shares.
+	warn(cfg.EmbeddedRegistry && exists(path) && !plan.File.HasMirrors(), noMirrors, "embedded-registry", path)
 	return plan, warnings, nil
 }
 

@@ -32,7 +32,8 @@ func TestCheck(t *testing.T) {
 		"empty":                               "lists no registry, so images come from",
 		"link":                                "is a link to a file that does not exist",
 		"absent":                              "does not exist, so images come from the registries in their names] <nil>",
-		"absent --embedded-registry":          "embedded-registry has no effect on this node until",
+		"absent --embedded-registry":          "in their names] <nil>",
+		"empty --embedded-registry":           "embedded-registry has no effect on this node until",
 	} {
 		cfg, err := config.Parse(config.RoleServer, strings.Fields("--data-dir="+dir+" --node-name=a --private-registry="+dir+"/"+args)...)
 		if err != nil {
