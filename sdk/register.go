@@ -12,7 +12,7 @@ type Factory func(settingsJSON []byte) (Policy, error)
 
 var (
 	registered    Factory
-	reuseRequests bool
+	reuseRequests bool //nolint:unused // only a module's build reads it
 )
 
 // ReuseRequests promises that this module keeps no request, and no string, [Labels] or [Names]

@@ -133,7 +133,7 @@ func (id *Identity) checkRotation(order TokenRotation, next token.Token) error {
 	if err != nil {
 		return fmt.Errorf("--token: %w", err)
 	}
-	if _, former := id.history.replaced(old.Password); old.Password != present && !(former && next.Password == present) {
+	if _, former := id.history.replaced(old.Password); old.Password != present && (!former || next.Password != present) {
 		return errors.New("--token is not the present token; leave it out, since a server knows its own")
 	}
 	return nil

@@ -105,7 +105,7 @@ func fetchSecret(ctx context.Context, api typedcorev1.CoreV1Interface, name, dat
 				authorities += string(text) + "\n"
 			}
 		case config.NearestKey(key) != key:
-			return none, fmt.Errorf("unknown key %s; did you mean %s?", key, config.NearestKey(key)) //nolint:staticcheck // a question
+			return none, fmt.Errorf("unknown key %s; did you mean %s?", key, config.NearestKey(key))
 		default:
 			args = append(args, "--"+key+"="+value)
 		}

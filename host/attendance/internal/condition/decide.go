@@ -8,10 +8,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-const (
-	conditionType   corev1.NodeConditionType = "TunnelConnected"
-	partlyConnected                          = "PartlyConnected"
-)
+const conditionType corev1.NodeConditionType = "TunnelConnected"
+
+const partlyConnected = "PartlyConnected"
 
 var messages = map[state]string{
 	connected:      "The agent holds a tunnel to the control plane",
