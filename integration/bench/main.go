@@ -58,7 +58,7 @@ func main() {
 	against := flag.String("against", "", "the path of another postern: compare the clean link's figures with it, and do nothing else")
 	flag.Parse()
 
-	needs := []*lab.Need{targetProgram, remotedialerPeer, relayPeer, konnectivityServer, konnectivityAgent}
+	needs := []*lab.Need{lab.PosternAgent, targetProgram, remotedialerPeer, relayPeer, konnectivityServer, konnectivityAgent}
 	if o.only.MatchString("api") {
 		needs = append(needs, lab.NodeTools)
 	}
