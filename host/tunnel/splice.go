@@ -78,9 +78,7 @@ func (p *splice) collect() {
 			return
 		}
 		full := len(buf.Bytes) == cap(buf.Bytes)
-		_, err = s.Write(buf.Bytes)
-		buf.Release()
-		if err != nil {
+		if s.writeBuffer(buf) != nil {
 			return
 		}
 		if full && pool == socketBuffers && s.Moved() {
@@ -167,10 +165,8 @@ func (s *Stream) drainTo(sock socket.Socket) (streamErr, sockErr error) {
 	}
 	s.mu.Unlock()
 
-	if client, ok := sock.Conn.(*net.UnixConn); ok && lane != nil {
-		// The usual buffer is smaller than one batch, so each write would wait for the client.
-		_ = client.SetWriteBuffer(2 * laneBatch)
-	}
+	pace := clientPace{since: time.Now()}
+	pace.client, _ = sock.Conn.(*net.UnixConn)
 	for streamErr == nil && sockErr == nil {
 		var buf *socket.Buffer
 		if buf, streamErr = lane.next(); streamErr == nil {
@@ -178,6 +174,7 @@ func (s *Stream) drainTo(sock socket.Socket) (streamErr, sockErr error) {
 			n, sockErr = sock.Write(buf.Bytes)
 			buf.Release()
 			s.countReceived(n)
+			pace.took(n)
 		}
 	}
 	return streamErr, sockErr

@@ -3,6 +3,8 @@ package tunnel
 import (
 	"errors"
 	"fmt"
+
+	"github.com/postern-project/postern/host/socket"
 )
 
 var errHalfClosed = errors.New("write after CloseWrite")
@@ -13,10 +15,29 @@ func (s *Stream) Write(p []byte) (written int, err error) {
 		var n int
 		n, err = s.writeSome(p[written:], len(p) <= smallWrite)
 		written += n
-		s.sent.Add(int64(n))
-		s.link.role.carried(n, 0)
+		s.countSent(n)
 	}
 	return written, err
+}
+
+// writeBuffer is Write for a buffer that it releases. A resumable lane keeps that in the place of a copy.
+func (s *Stream) writeBuffer(buf *socket.Buffer) error {
+	s.mu.Lock()
+	lane, resumable := s.lane.(*resumableLane)
+	direct := resumable && s.moved && !s.sentFIN && s.sendErr == nil
+	s.mu.Unlock()
+	if n := len(buf.Bytes); direct && lane.conn.Adopt(buf) {
+		s.countSent(n)
+		return nil
+	}
+	defer buf.Release()
+	_, err := s.Write(buf.Bytes)
+	return err
+}
+
+func (s *Stream) countSent(n int) {
+	s.sent.Add(int64(n))
+	s.link.role.carried(n, 0)
 }
 
 // writeSome may write nothing, if the stream moves meanwhile.

@@ -7,6 +7,8 @@ import (
 	"math"
 	"net"
 	"time"
+
+	"github.com/postern-project/postern/host/socket"
 )
 
 const (
@@ -28,6 +30,28 @@ var errUnwanted = errors.New("the far end closed it")
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	n, err := c.admitLocked(len(p))
+	if err == nil {
+		c.queue.add(p[:n])
+		c.queuedLocked()
+	}
+	return n, err
+}
+
+// Adopt is Write without the copy, for all of buf. If it reports true, the Conn
+// releases buf. Otherwise it has done nothing, and leaves any error to Write.
+func (c *Conn) Adopt(buf *socket.Buffer) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if n, err := c.admitLocked(len(buf.Bytes)); err != nil || n < len(buf.Bytes) || !c.queue.adopt(buf) {
+		return false
+	}
+	c.queuedLocked()
+	return true
+}
+
+// admitLocked returns how many of n bytes may be queued. On a lane it waits for room, and releases mu meanwhile.
+func (c *Conn) admitLocked(n int) (int, error) {
 	for {
 		switch {
 		case c.writeErr != nil:
@@ -44,15 +68,19 @@ func (c *Conn) Write(p []byte) (int, error) {
 				c.mu.Lock()
 				continue
 			}
-			p = p[:min(len(p), c.window.chunk(), laneWindow-int(c.queue.end-c.acked))]
+			return min(n, c.window.chunk(), laneWindow-int(c.queue.end-c.acked)), nil
 		}
-		if c.queue.add(p); c.options.Role != Lane {
-			c.flushSoonLocked()
-		} else if c.beginFlushLocked() {
-			// The caller's processor has these bytes in its cache.
-			c.writeAllLocked()
-		}
-		return len(p), nil
+		return n, nil
+	}
+}
+
+// queuedLocked sends on what was just queued. On a lane it releases mu meanwhile.
+func (c *Conn) queuedLocked() {
+	if c.options.Role != Lane {
+		c.flushSoonLocked()
+	} else if c.beginFlushLocked() {
+		// The caller's processor has these bytes in its cache.
+		c.writeAllLocked()
 	}
 }
 
@@ -273,7 +301,7 @@ func (c *Conn) nextFramesLocked(a *attachment) (pieces [][]byte, last bool) {
 		a.sent = to
 	}
 	complete := !sending || a.sent >= c.queue.end
-	if sending && (complete && a.due.take(frameAsk) || c.window.askDue(a.sent)) {
+	if sending && (complete && a.due.take(frameAsk) || c.window.askDue(a.sent, now())) {
 		c.window.asking(c.acked, a.sent, now())
 		control = append(control, byte(frameAsk))
 	}

@@ -39,6 +39,8 @@ type window struct {
 	near       bool // the round trip is a small part of slack
 	waited     bool // a writer has had to wait since the last question
 
+	slowUntil time.Duration // answers have taken far longer than slack, as they do with a slow reader
+
 	questions []question // not yet answered, oldest first
 	asked     uint64     // the offset of the last
 
@@ -106,9 +108,12 @@ func (w *window) frame(unsent int, at time.Duration) int {
 	return min(unsent, max(w.chunk(), blockSize))
 }
 
-func (w *window) askDue(sent uint64) bool {
+func (w *window) askDue(sent uint64, at time.Duration) bool {
 	step := w.size / 4
-	if w.near && step >= initialWindow {
+	switch {
+	case w.near && at < w.slowUntil:
+		step = min(step, maxFrame) // a step is refilled in one burst, which delays other streams
+	case w.near && step >= initialWindow:
 		step *= 2 // the answer comes long before the other half is used
 	}
 	return sent > w.asked && w.measuring || sent >= w.asked+uint64(min(step, maxUnasked))
@@ -146,7 +151,10 @@ func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration)
 func (w *window) learn(q question, wire lossReporter, at time.Duration) {
 	took := max(at-q.at, 1)
 	empty, rate := w.path.answered(at, took, q.probe), float64(q.underWay)/took.Seconds()
-	if w.near = empty < slack/4; took > empty+slack && wire.Lossy() {
+	if w.near = empty < slack/4; took > 2*slack {
+		w.slowUntil = at + ratePeriod
+	}
+	if took > empty+slack && wire.Lossy() {
 		w.lossyUntil = at + lossPeriod
 	}
 	lossy, period := at < w.lossyUntil, max(ratePeriod, 4*empty)
