@@ -51,6 +51,8 @@ func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.N
 	f := &field{center: l.Host(t, prefix+"center"), edge: l.Host(t, prefix+"edge")}
 	center, edge := f.center, f.edge
 	center.Build, edge.Build = build, build
+	// Or the kernel's search for a port that is not in TIME_WAIT would be most of every contender's connect.
+	edge.Run(t, "sh", "-c", "echo 1000 >/proc/sys/net/ipv4/tcp_max_tw_buckets").OK(t)
 	f.server = startServer(t, center)
 	f.server.StandInNode(t, edge)
 	target := net.JoinHostPort(f.server.CreatePod(t, edge, "target").Status.PodIP, "7000")
