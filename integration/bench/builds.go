@@ -16,7 +16,7 @@ const tolerance = 0.1
 // compareBuilds takes the clean link's figures for this build and another in turn. Its table is never published.
 func compareBuilds(t lab.T, o options, other *lab.Need) []table {
 	l := lab.New(t)
-	fields := [2]*field{newPosternField(t, l, o, "", lab.Postern), newPosternField(t, l, o, "other-", other)}
+	fields := [2]*field{newPosternField(t, l, o, "", lab.Postern, 0), newPosternField(t, l, o, "other-", other, 0)}
 	for _, f := range fields {
 		lab.Eventually(t, "the tunnel of "+f.edge.Name, f.routes[postern].Try)
 	}

@@ -11,7 +11,7 @@ import (
 
 // runClient lets another load tool measure the same tunnels, in turn. It prints what that prints, and makes no table.
 func runClient(t lab.T, o options) []table {
-	f := newField(t, o)
+	f := newField(t, o, 0)
 	time.Sleep(settleTime)
 	for run := range o.runs {
 		for turn := range contenders {

@@ -47,7 +47,7 @@ func startServer(t lab.T, h *lab.Host, args ...string) *lab.Server {
 }
 
 // newPosternField has only Postern's tunnel, from that build.
-func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.Need) *field {
+func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.Need, delay time.Duration) *field {
 	f := &field{center: l.Host(t, prefix+"center"), edge: l.Host(t, prefix+"edge")}
 	center, edge := f.center, f.edge
 	center.Build, edge.Build = build, build
@@ -58,6 +58,9 @@ func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.N
 	target := net.JoinHostPort(f.server.CreatePod(t, edge, "target").Status.PodIP, "7000")
 	edge.Start(t, "env", "TARGET="+target, "sh", "-c", cmp.Or(o.target, `exec "$0" "$TARGET"`), targetProgram.Path(t))
 
+	if delay > 0 {
+		edge.Delay(t, delay)
+	}
 	f.routes[postern] = traffic.Route{Socket: f.server.EgressSocket(), Target: target}
 	// With CAP_NET_ADMIN the agent could take larger socket buffers than the machine's settings allow the others.
 	f.agents[postern] = edge.Start(t, "setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin", build.Path(t), "agent",
@@ -65,8 +68,14 @@ func newPosternField(t lab.T, l *lab.Lab, o options, prefix string, build *lab.N
 	return f
 }
 
-func newField(t lab.T, o options) *field {
-	f := newPosternField(t, lab.New(t), o, "", lab.Postern)
+func (f *field) powerOff() {
+	f.edge.PowerOff()
+	f.center.PowerOff()
+}
+
+// newField adds delay to the round trip between its hosts.
+func newField(t lab.T, o options, delay time.Duration) *field {
+	f := newPosternField(t, lab.New(t), o, "", lab.Postern, delay)
 	others := newPeers(t, f.center, f.edge)
 	f.relay = traffic.Route{Socket: filepath.Join(f.center.Dir, "relay.sock"), Target: f.routes[postern].Target}
 	f.edge.Start(t, relayPeer.Path(t), "far", f.center.Dir, f.edge.Address(9100), f.relay.Target)

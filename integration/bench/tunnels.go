@@ -66,7 +66,11 @@ func (f *figure) goal() (text string, met bool) {
 // take measures the tunnels in turn, and starts each round with another, so that a change in the machine's speed hits all alike.
 func (f *figure) take(t lab.T, field *field, o options) {
 	if f.delay > 0 {
-		field.edge.Delay(t, f.delay)
+		// Tunnels that were opened on the short link would first have to unlearn it.
+		field.powerOff()
+		field = newField(t, o, f.delay)
+		defer field.powerOff()
+		time.Sleep(settleTime)
 	}
 	routes, titles := slices.Clone(field.routes[:]), slices.Clone(names[:])
 	if f.bulk {
@@ -101,9 +105,8 @@ func compareTunnels(t lab.T, o options) (tables []table) {
 	if len(figures) == 0 && !idle {
 		return nil
 	}
-	field := newField(t, o)
-	defer field.center.PowerOff()
-	defer field.edge.PowerOff()
+	field := newField(t, o, 0)
+	defer field.powerOff()
 	time.Sleep(settleTime)
 	if idle {
 		tables = append(tables, idleAgents(t, field))
