@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 	"time"
 )
 
@@ -59,6 +60,51 @@ func TestAFullPendingSetRefusesNewcomersUntilItsOldestHaveHadTheirChance(t *test
 	if len(p.bySource) != 0 {
 		t.Errorf("an empty set remembers %v", p.bySource)
 	}
+}
+
+func TestNobodyIsPushedOutWhileNodesAtThatAddressGetThrough(t *testing.T) {
+	p, start := newPendingSet(10, 2), time.Now()
+	slow, idle := &fakeConn{}, &fakeConn{}
+	p.add(slow, "herd", start)
+	p.add(idle, "strangers", start)
+	p.add(&fakeConn{}, "strangers", start)
+	quick := p.add(&fakeConn{}, "herd", start)
+	quick.noteProof(start.Add(pendingGrace))
+	quick.release()
+	p.add(&fakeConn{}, "herd", start.Add(pendingGrace))
+	if p.add(&fakeConn{}, "herd", start.Add(pendingGrace+time.Second)) != nil || slow.closed {
+		t.Error("a slow handshake lost its place in a queue that moves")
+	}
+	if p.add(&fakeConn{}, "strangers", start.Add(pendingGrace+time.Second)) == nil || !idle.closed {
+		t.Error("a node at another address kept a stranger in its place")
+	}
+	if p.add(&fakeConn{}, "herd", start.Add(2*pendingGrace)) == nil || !slow.closed {
+		t.Error("the oldest kept its place in a queue that stands still")
+	}
+}
+
+func TestAConnectionWaitsForRoomWithinLimits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPendingSet(1, 1)
+		await := func() (*pendingConn, time.Duration) {
+			began := time.Now()
+			return p.await(t.Context(), &fakeConn{}, "a"), time.Since(began)
+		}
+		first, _ := await()
+		time.AfterFunc(time.Second, first.release)
+		second, took := await()
+		if second == nil || took < time.Second || took >= pendingGrace {
+			t.Fatalf("after %v: admitted %t", took, second != nil)
+		}
+		second.noteProof(time.Now().Add(time.Hour))
+		if third, took := await(); third != nil || took != roomWithin {
+			t.Errorf("with no room, after %v: admitted %t", took, third != nil)
+		}
+		p.waiting.Add(maxWaiting)
+		if fourth, took := await(); fourth != nil || took != 0 || p.waiting.Load() != maxWaiting {
+			t.Errorf("with %d waiting, after %v: admitted %t", p.waiting.Load(), took, fourth != nil)
+		}
+	})
 }
 
 func clientHello(protocols ...string) []byte {

@@ -191,12 +191,13 @@ func (s *Server) accept() {
 		if err != nil {
 			return
 		}
-		pending := s.pending.add(raw, sourceOf(raw.RemoteAddr()), time.Now())
-		if pending == nil {
-			_ = raw.Close()
-			continue
-		}
-		s.work.Go(func() { s.sort(&conn{Conn: raw, pending: pending, known: s.known}) })
+		s.work.Go(func() {
+			if pending := s.pending.await(s.stopped, raw, sourceOf(raw.RemoteAddr())); pending != nil {
+				s.sort(&conn{Conn: raw, pending: pending, known: s.known})
+			} else {
+				_ = raw.Close()
+			}
+		})
 	}
 }
 
