@@ -301,7 +301,7 @@ func (c *Conn) nextFramesLocked(a *attachment) (pieces [][]byte, last bool) {
 		a.sent = to
 	}
 	complete := !sending || a.sent >= c.queue.end
-	if sending && (complete && a.due.take(frameAsk) || c.window.askDue(a.sent, now())) {
+	if sending && (complete && a.due.take(frameAsk) || c.window.askDue(a.sent)) {
 		c.window.asking(c.acked, a.sent, now())
 		control = append(control, byte(frameAsk))
 	}

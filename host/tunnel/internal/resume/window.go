@@ -39,7 +39,10 @@ type window struct {
 	near       bool // the round trip is a small part of slack
 	waited     bool // a writer has had to wait since the last question
 
-	slowUntil time.Duration // answers have taken far longer than slack, as they do with a slow reader
+	// perSlack is how many bytes were acknowledged in each slack, on average, up to counted.
+	perSlack  int
+	counted   uint64
+	countedAt time.Duration
 
 	questions []question // not yet answered, oldest first
 	asked     uint64     // the offset of the last
@@ -108,13 +111,11 @@ func (w *window) frame(unsent int, at time.Duration) int {
 	return min(unsent, max(w.chunk(), blockSize))
 }
 
-func (w *window) askDue(sent uint64, at time.Duration) bool {
+func (w *window) askDue(sent uint64) bool {
 	step := w.size / 4
-	switch {
-	case w.near && at < w.slowUntil:
-		step = min(step, maxFrame) // a step is refilled in one burst, which delays other streams
-	case w.near && step >= initialWindow:
-		step *= 2 // the answer comes long before the other half is used
+	if w.near && step >= initialWindow {
+		// The answer comes long before half is used. But a step is refilled in one burst, which delays other streams.
+		step = min(2*step, max(w.perSlack, maxFrame))
 	}
 	return sent > w.asked && w.measuring || sent >= w.asked+uint64(min(step, maxUnasked))
 }
@@ -138,6 +139,9 @@ func (w *window) rate() float64 { return max(w.rates[0], w.rates[1]) }
 type lossReporter interface{ Lossy() bool }
 
 func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration) {
+	if since := at - w.countedAt; since >= 10*slack && count >= w.counted {
+		w.perSlack, w.counted, w.countedAt = int((count-w.counted)/uint64(since/slack)), count, at
+	}
 	answered := 0
 	for answered < len(w.questions) && w.questions[answered].offset <= count {
 		answered++
@@ -151,10 +155,7 @@ func (w *window) acknowledged(count uint64, wire lossReporter, at time.Duration)
 func (w *window) learn(q question, wire lossReporter, at time.Duration) {
 	took := max(at-q.at, 1)
 	empty, rate := w.path.answered(at, took, q.probe), float64(q.underWay)/took.Seconds()
-	if w.near = empty < slack/4; took > 2*slack {
-		w.slowUntil = at + ratePeriod
-	}
-	if took > empty+slack && wire.Lossy() {
+	if w.near = empty < slack/4; took > empty+slack && wire.Lossy() {
 		w.lossyUntil = at + lossPeriod
 	}
 	lossy, period := at < w.lossyUntil, max(ratePeriod, 4*empty)

@@ -37,7 +37,7 @@ func (m *model) run(span time.Duration) (used float64, longest time.Duration) {
 				n := s.frame(s.chunk(), m.now)
 				s.sent += uint64(n)
 				m.freeAt = max(m.freeAt, m.now) + time.Duration(float64(n)/m.rate*float64(time.Second))
-				if longest = max(longest, m.freeAt-m.now); s.askDue(s.sent, m.now) {
+				if longest = max(longest, m.freeAt-m.now); s.askDue(s.sent) {
 					m.ask(s)
 				}
 			}
@@ -122,21 +122,13 @@ func TestBusySenderPausesToMeasureUnlessItsLinkIsLossy(t *testing.T) {
 }
 
 func TestSenderOnAShortLinkAsksOftenOnlyWhileItsReaderIsSlow(t *testing.T) {
-	m := &model{}
-	w := window{path: &m.path, size: laneWindow, most: laneWindow}
-	answer := func(took time.Duration, probe bool) {
-		m.now += took
-		w.learn(question{underWay: probeSize, at: m.now - took, probe: probe}, m, m.now)
-	}
-	answer(100*time.Microsecond, true)
-	if w.askDue(maxFrame, m.now) {
-		t.Error("it asks after one frame of a reader that keeps up")
-	}
-	answer(5*slack, false)
-	if !w.askDue(maxFrame, m.now) {
-		t.Error("it lets a slow reader's bytes gather")
-	}
-	if w.askDue(maxFrame, m.now+ratePeriod) {
-		t.Error("it never forgets that the reader was slow")
+	w := window{path: &Path{}, size: laneWindow, most: laneWindow, near: true}
+	var count uint64
+	for second, megabytes := range []uint64{600, 20, 100, 20} {
+		count += megabytes * 1e6
+		w.acknowledged(count, &model{}, time.Duration(second+1)*time.Second)
+		if asks := w.askDue(maxFrame); asks != (megabytes == 20) {
+			t.Errorf("at %d MB/s, it asks after one frame: %t", megabytes, asks)
+		}
 	}
 }
