@@ -103,7 +103,7 @@ type ControlPlane struct {
 	Disable                   []string       `key:"disable" split:"true" kind:"word" help:"What to leave out, and to delete if it is there: coredns, metrics-server, or a file or folder of server/manifests"`
 	SystemDefaultRegistry     string         `key:"system-default-registry" kind:"registry" help:"Registry, as HOST or HOST:PORT, from which every node takes the pause and CoreDNS images"`
 	EmbeddedRegistry          bool           `key:"embedded-registry" help:"Let nodes fetch from one another the images of the registries that private-registry lists under mirrors"`
-	SupervisorMetrics         bool           `key:"supervisor-metrics" help:"Also serve Postern's metrics on the port where nodes join, to clients with a certificate that may get /metrics"`
+	SupervisorMetrics         bool           `key:"supervisor-metrics" help:"Also serve Postern's metrics on the port where nodes join, to clients that may get the API server's /metrics"`
 	SecretsEncryption         bool           `key:"secrets-encryption" help:"Encrypt Secrets in etcd, and so in snapshots"`
 	SecretsEncryptionProvider string         `key:"secrets-encryption-provider" default:"aescbc" oneof:"aescbc,secretbox" help:"Cipher of each new key for Secrets"`
 	DisableAgent              bool           `key:"disable-agent" help:"Do not make this server a node; it then needs no root"`
