@@ -147,7 +147,7 @@ func (x *Index) ServicesOf(p *Pod) sdk.Names {
 
 func (x *Index) locate(ip netip.Addr, port uint16) Match {
 	m := Match{IP: ip, Port: port, InClusterCIDR: within(x.networks.Cluster, ip), InServiceCIDR: within(x.networks.Service, ip)}
-	if holder, ok := x.podCIDRs.Lookup(ip); ok && x.checkIP(holder.Name, ip) == nil {
+	if holder, ok := x.podCIDRs.Lookup(ip); ok && (x.checkUnreserved(ip) == nil || x.checkIP(holder.Name, ip) == nil) {
 		m.InClusterCIDR, m.CIDRNode = true, holder
 	}
 	return m
@@ -211,8 +211,9 @@ func (x *Index) onNode(m *Match, n *Node) {
 // podAt picks the pod that most likely has an address now.
 func (x *Index) podAt(ip netip.Addr, cidrNode *Node) podRef {
 	var best podRef
+	unreserved := x.checkUnreserved(ip) == nil
 	consider := func(r podRef) {
-		if r.pod != nil && x.checkIP(r.pod.Node, ip) == nil && (best.pod == nil || outranks(r.pod, best.pod, cidrNode)) {
+		if r.pod != nil && (unreserved || x.checkIP(r.pod.Node, ip) == nil) && (best.pod == nil || outranks(r.pod, best.pod, cidrNode)) {
 			best = r
 		}
 	}

@@ -56,14 +56,22 @@ func (x *Index) CheckAddress(node string, ip netip.Addr) error {
 
 // checkIP applies to the addresses of a node and of its pods alike.
 func (x *Index) checkIP(node string, ip netip.Addr) error {
+	err := x.checkUnreserved(ip)
+	if errors.Is(err, ErrServerAddress) && (slices.Contains(x.serverIPs[ip], node) || slices.Contains(x.controlPlaneIPs[ip], node)) {
+		return nil
+	}
+	return err
+}
+
+// checkUnreserved returns nil if checkIP would for every node. A lookup asks this
+// first, since reading a claimant's name is a cache miss in a large cluster.
+func (x *Index) checkUnreserved(ip netip.Addr) error {
 	switch {
 	case !ip.IsGlobalUnicast() || claimed.AliasNetwork.Contains(ip):
 		return errNotRoutable
 	case within(x.networks.Service, ip):
 		return errServiceCIDR
-	}
-	listed, labelled := x.serverIPs[ip], x.controlPlaneIPs[ip]
-	if len(listed)+len(labelled) > 0 && !slices.Contains(listed, node) && !slices.Contains(labelled, node) {
+	case len(x.serverIPs[ip])+len(x.controlPlaneIPs[ip]) > 0:
 		return ErrServerAddress
 	}
 	return nil
